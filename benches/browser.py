@@ -19,9 +19,10 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
-from compare import L2, write_activations
 from harness import BINARY, ROOT, print_table, spread
 from playwright.sync_api import Page, sync_playwright
+from sections.probe import L2
+from synthetic.activations import write_activations
 
 SHAPE = (2000, 4, 2048)
 

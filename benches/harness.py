@@ -66,10 +66,18 @@ def flags(**options: object) -> list[str]:
 def spread(values: Sequence[float]) -> str:
     middle = median(values)
     digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+    if len(values) == 1:
+        return f"{middle:,.{digits}f}"
     return f"{middle:,.{digits}f} ({min(values):,.{digits}f}-{max(values):,.{digits}f})"
 
 
+def ratio(above: Sequence[float], below: Sequence[float]) -> str:
+    return f"{median(above) / median(below):.2f}x"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
-        print("|", " | ".join(row), "|")
-    print(flush=True)
+    print(table(header, rows), end="\n\n", flush=True)

@@ -1,0 +1,1 @@
+"""The same work in other tools. `peers.py` runs each `main` in a process of its own."""

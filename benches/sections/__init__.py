@@ -1,0 +1,1 @@
+"""One module for each subject of docs/speed.md. A section measures, and returns Markdown."""

@@ -1,0 +1,1 @@
+"""Large inputs made of random numbers, written once and kept."""
