@@ -131,12 +131,12 @@ pub fn pager(listed: Memo<Vec<usize>>, size: usize) -> (Memo<Vec<usize>>, AnyVie
     )
 }
 
-pub fn table(header: &[&'static str], rows: Vec<Vec<String>>) -> AnyView {
+pub fn table(header: &[&str], rows: Vec<Vec<String>>) -> AnyView {
     let row = |cells: Vec<String>| view! { <tr>{cells.into_iter().map(|cell| view! { <td>{cell}</td> }).collect_view()}</tr> };
     view! {
         <div class="scrolls">
             <table>
-                <thead><tr>{header.iter().map(|&name| view! { <th>{name}</th> }).collect_view()}</tr></thead>
+                <thead><tr>{header.iter().map(|&name| view! { <th>{name.to_owned()}</th> }).collect_view()}</tr></thead>
                 <tbody>{rows.into_iter().map(row).collect_view()}</tbody>
             </table>
         </div>

@@ -25,6 +25,7 @@ impl Section {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(tag = "name", rename_all = "snake_case")]
 pub enum Family {
     /// Four norms per layer; the final norm and an exit gate follow each loop.
@@ -34,6 +35,7 @@ pub enum Family {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Geometry {
     pub family: Family,
     pub layers: usize,
@@ -111,6 +113,13 @@ impl Geometry {
     /// Whether a point has a value in each loop, rather than one in all.
     pub fn is_looped(&self, point: Point) -> bool {
         point == Point::Logits || self.section_of(point) == Section::Core
+    }
+
+    /// The loop and layer in which a site is first computed. These sort in the order of computation.
+    pub fn depth_of(&self, site: Site) -> (Loop, usize) {
+        let is_late = self.section_of(site.point) == Section::Coda && !self.is_looped(site.point);
+        let first = if is_late { self.last_loop() } else { Loop::from_index(0) };
+        (site.only.unwrap_or(first), site.point.layer().unwrap_or(self.layers))
     }
 
     /// The length of a site's loop axis.

@@ -5,6 +5,7 @@
 
 pub mod api;
 pub mod auc;
+pub mod exit_gate;
 pub mod geometry;
 pub mod manifest;
 pub mod npy;

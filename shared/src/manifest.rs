@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use strum::Display;
+use strum::{Display, EnumIter, EnumString, VariantNames};
 
 use crate::{
     geometry::Geometry,
@@ -11,7 +11,8 @@ use crate::{
     study::{Dtype, Study},
 };
 
-pub const FORMAT: u32 = 1;
+/// Format 2 only adds stages and their settings, so a run of format 1 reads as it stands.
+pub const FORMAT: u32 = 2;
 pub const PATH: &str = "run.json";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -59,7 +60,19 @@ pub enum State {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumIter,
+    EnumString,
+    VariantNames,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Stage {
@@ -71,11 +84,30 @@ pub enum Stage {
     Vectors,
     Steering,
     Detection,
+    Convergence,
+    ExitGate,
+    Attention,
+    AnswerLens,
+    Patching,
+    LabelProbes,
+    SecondOpinion,
+}
+
+impl Stage {
+    /// Where its files are, within the run.
+    pub fn folder(self) -> String {
+        use Stage::*;
+        match self {
+            Text | Evals | Activations | Probes | Lens | Vectors | Steering | Detection => {
+                self.to_string()
+            }
+            _ => format!("dynamics/{self}"),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StageRecord {
-    /// Also the folder of its files.
     pub stage: Stage,
     /// The stage whose results it reads.
     pub input: Option<Stage>,
@@ -140,12 +172,17 @@ impl Manifest {
         self.stages.iter().find(|record| record.stage == stage)
     }
 
-    /// Each figure that the study cites, with this run's own once it has one.
-    pub fn beside_published(&self) -> Vec<(&str, f64, Option<f64>)> {
-        let own =
-            |name: &String| self.stages.iter().find_map(|stage| stage.figures.get(name).copied());
-        let published = self.study.published.iter().flat_map(|published| &published.figures);
-        published.map(|(name, &figure)| (name.as_str(), figure, own(name))).collect()
+    /// A row for each figure that the study cites: its name, its value, and this run's own.
+    pub fn beside_published(&self) -> Vec<Vec<String>> {
+        let row = |(name, theirs): (&String, &f64)| {
+            let own = self.stages.iter().find_map(|stage| stage.figures.get(name));
+            vec![
+                name.clone(),
+                format!("{theirs:.3}"),
+                own.map_or("not measured".into(), |own| format!("{own:.3}")),
+            ]
+        };
+        self.study.published.iter().flat_map(|published| &published.figures).map(row).collect()
     }
 
     /// The sites that have an array.

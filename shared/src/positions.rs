@@ -25,7 +25,10 @@ impl fmt::Display for Interval {
     }
 }
 
+/// `all`, `prompt`, `reply`, `last-prompt`, `A..B` or `before:REGEX`.
 #[derive(Clone, Debug, Default, PartialEq, SerializeDisplay, DeserializeFromStr)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "schema", schemars(with = "String"))]
 pub enum Positions {
     #[default]
     All,

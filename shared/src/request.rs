@@ -8,11 +8,14 @@ use crate::site::{Loop, Site};
 
 /// Tokens to run, what to change and read on the way, and whether to go on generating.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Request {
     pub tokens: Vec<u32>,
     /// In place of the model's loop count.
     pub loops: Option<usize>,
+    /// In place of a replayed model's step.
+    pub replay_step: Option<f32>,
     /// Applied in order, and before any tap at the same site.
     pub edits: Vec<Edit>,
     pub taps: Vec<Tap>,
@@ -25,12 +28,17 @@ pub struct Request {
 #[derive(Clone, Debug)]
 pub struct Start {
     pub in_loop: Loop,
-    /// The core's input in that loop, as [tokens, hidden].
+    /// A layer of the core, or its end.
+    pub layer: usize,
+    /// The residual there, as [tokens, hidden].
     pub states: Arc<[f32]>,
+    /// The core's input in that loop, which a replayed model blends with its output.
+    pub loop_input: Arc<[f32]>,
 }
 
 /// Token positions, counted from 0 over the prompt and then the reply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Spans(pub Vec<Range<usize>>);
 
 impl Spans {
@@ -40,6 +48,11 @@ impl Spans {
 
     pub fn starting_at(start: usize) -> Self {
         (start..u32::MAX as usize).into()
+    }
+
+    /// The lowest position, if there is any.
+    pub fn first(&self) -> Option<usize> {
+        self.0.iter().filter(|span| !span.is_empty()).map(|span| span.start).min()
     }
 
     pub fn contains(&self, position: usize) -> bool {
@@ -54,6 +67,8 @@ impl From<Range<usize>> for Spans {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
 pub struct Edit {
     pub site: Site,
     pub positions: Spans,
@@ -62,6 +77,7 @@ pub struct Edit {
 
 /// What happens to an activation h. Vectors have the site's width.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Change {
     /// h + v
@@ -75,6 +91,8 @@ pub enum Change {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
 pub struct Tap {
     pub site: Site,
     pub positions: Spans,
@@ -83,6 +101,7 @@ pub struct Tap {
 
 /// What leaves the device of an activation h.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Read {
     Values,
@@ -99,6 +118,7 @@ pub enum Read {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Sampling {
     /// 0 takes the likeliest token.
@@ -110,6 +130,10 @@ pub struct Sampling {
     /// With the position, `seed` and `unit` fix the noise, whatever else is in the batch.
     pub seed: u64,
     pub unit: u64,
+    /// Ouro's head reads the first loop by which this much of the exit gate's probability has left.
+    /// Every loop still runs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_threshold: Option<f32>,
 }
 
 impl Default for Sampling {
@@ -120,12 +144,21 @@ impl Default for Sampling {
 
 impl Sampling {
     pub fn greedy(max_tokens: usize) -> Self {
-        Self { temperature: 0.0, top_p: 1.0, max_tokens, stop: Vec::new(), seed: 0, unit: 0 }
+        Self {
+            temperature: 0.0,
+            top_p: 1.0,
+            max_tokens,
+            stop: Vec::new(),
+            seed: 0,
+            unit: 0,
+            exit_threshold: None,
+        }
     }
 }
 
 /// Why a reply ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Stop {
     /// The model wrote a stop token.
@@ -136,6 +169,7 @@ pub enum Stop {
 
 /// One tap at one position in one loop. A request's readings come by position, tap, then loop.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Reading {
     pub position: usize,
     /// The tap's place in the request.
@@ -146,6 +180,7 @@ pub struct Reading {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Value {
     /// The activation, or one number for a norm or a projection.
@@ -172,6 +207,7 @@ impl Reading {
 
 /// A summary of a distribution over the next token.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Readout {
     /// The likeliest tokens with their logits, best first.
     pub top: Vec<(u32, f32)>,
@@ -184,6 +220,7 @@ pub struct Readout {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Actual {
     pub log_prob: f32,
     /// 1 for the likeliest token.

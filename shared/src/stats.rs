@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 const RESAMPLES: usize = 2000;
+/// The fewest random directions that make a band.
+const BAND: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Estimate {
@@ -38,6 +40,13 @@ impl Estimate {
             value: (values[last / 2] + values[last.div_ceil(2)]) / 2.0,
             interval: Some([values[tail], values[last - tail]]),
         })
+    }
+
+    /// The same for random directions, of which too few give only their median.
+    pub fn band(values: Vec<f64>) -> Option<Self> {
+        let is_enough = values.len() >= BAND;
+        Self::spread(values)
+            .map(|spread| if is_enough { spread } else { Self::exact(spread.value) })
     }
 
     /// A number and its interval, as in `0.73 (0.70 to 0.76)`.

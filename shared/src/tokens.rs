@@ -81,14 +81,12 @@ pub fn to_archive(tokens: &[Token]) -> std::io::Result<Vec<u8>> {
         ("role", |t| t.role),
         ("question_id", |t| Some(t.seq_id)),
     ];
-    let filled = |(name, column): (&'static str, Column)| {
-        Some((
-            name,
-            tokens.iter().map(|t| column(t).map(|x| x as i32)).collect::<Option<Vec<_>>>()?,
-        ))
+    let filled = |(name, column): (&str, Column)| {
+        let values =
+            tokens.iter().map(|t| column(t).map(|x| x as i32)).collect::<Option<Vec<_>>>()?;
+        Some((name.into(), npy::file(&[values.len()], &values)))
     };
-    let columns: Vec<_> = columns.into_iter().filter_map(filled).collect();
-    npy::archive(&Vec::from_iter(columns.iter().map(|(name, values)| (*name, &values[..]))))
+    npy::archive(columns.into_iter().filter_map(filled), npy::CompressionMethod::Deflated)
 }
 
 /// The rows that are neither at position 0, an attention sink, nor in an opening that two

@@ -8,6 +8,10 @@ pub fn norm(vector: &[f32]) -> f32 {
     vector.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt() as f32
 }
 
+pub fn distance(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt() as f32
+}
+
 /// Zero if either has no direction.
 pub fn cosine(a: &[f32], b: &[f32]) -> f32 {
     dot(&with_norm(a, 1.0), &with_norm(b, 1.0))

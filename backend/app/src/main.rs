@@ -10,7 +10,7 @@ mod terminal;
 use std::{io::ErrorKind, process::ExitCode};
 
 use clap::{Parser, Subcommand};
-use commands::{bench, budget, check, export, generate, grade, lens, probe, serve, study};
+use commands::{bench, budget, check, export, generate, grade, lens, probe, serve, study, submit};
 
 /// A workbench for looped language models
 #[derive(Parser)]
@@ -29,6 +29,8 @@ enum Command {
     Demo(study::Demo),
     /// Run or resume a study file or a preset
     Run(study::RunStudy),
+    /// Run a study on Slurm, in shards
+    Submit(submit::Submit),
     /// Print a commented study file
     Init(study::Init),
     /// Generate text, steered if you like
@@ -45,7 +47,7 @@ enum Command {
     Lens(lens::Lens),
     /// Turn the files of mild-rgb's study of Ouro into a run
     Import(study::Import),
-    /// Serve the viewer for some runs, and with --model the playground
+    /// Serve the viewer for some runs, and with --model the playground and the API
     Serve(serve::Serve),
     /// Make a static site of a run, for any host
     Export(export::Export),
@@ -61,10 +63,16 @@ fn main() -> ExitCode {
         // SAFETY: there is no other thread yet.
         unsafe { std::env::set_var("XDG_RUNTIME_DIR", std::env::temp_dir()) };
     }
+    #[cfg(unix)]
+    if let Some(toolkit) = engine::toolkit_from_wheels() {
+        // SAFETY: as above.
+        unsafe { std::env::set_var("CUDA_PATH", toolkit) };
+    }
     let Cli { command, json } = Cli::parse();
     let result = match command {
         Command::Demo(command) => command.run(json),
         Command::Run(command) => command.run(json),
+        Command::Submit(command) => command.run(json),
         Command::Init(command) => command.run(json),
         Command::Generate(command) => command.run(json),
         Command::Capture(command) => command.run(json),

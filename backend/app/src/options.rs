@@ -27,7 +27,7 @@ where
     PossibleValuesParser::new(T::VARIANTS).try_map(|word| word.parse())
 }
 
-#[derive(Args)]
+#[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "Model")]
 pub struct ModelOptions {
     /// A hub id or a folder [default: the study's, the --from run's, or the demo's; none for serve]

@@ -18,6 +18,8 @@ pub struct Footprint {
     pub cache_per_token: usize,
     /// A page of each section, over all its layers.
     page: [usize; 3],
+    core: usize,
+    head: usize,
     loops: usize,
 }
 
@@ -46,8 +48,16 @@ impl Footprint {
             cache_per_token: passes * keys_and_values,
             page: Section::ALL
                 .map(|section| model.layers_of(section).len() * PAGE * keys_and_values),
+            core: model.core.len() * layer,
+            head: table,
             loops,
         }
+    }
+
+    /// The head's weights, and one position of one loop's cache, as shares of the core's weights.
+    pub(crate) fn beside_a_loop(&self) -> (f32, f32) {
+        let position = self.page[Section::Core as usize] / PAGE;
+        (self.head as f32 / self.core as f32, position as f32 / self.core as f32)
     }
 
     pub(crate) fn of_pages(&self, pages: [usize; 3]) -> usize {

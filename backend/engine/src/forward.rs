@@ -10,7 +10,7 @@ use shared::{
 use crate::{
     checkpoint::Precision,
     kernels::{Buffer, Kernels, Launches, Memory, Norm, Readings},
-    plan::{HEAD_ROWS, HeadStep, MAX_ROWS, Plan, Step},
+    plan::{Action, HEAD_ROWS, HeadStep, Hook, MAX_ROWS, Plan, Step, Transfer},
     weights::{Layer, Weights},
 };
 
@@ -21,6 +21,7 @@ pub trait Executor: Send {
     /// The head's weights for one token. No pass may be under way.
     fn head_row(&mut self, token: u32) -> Readings;
     fn is_asynchronous(&self) -> bool;
+    fn rows_per_read(&self) -> usize;
     fn launches(&self) -> Launches;
 }
 
@@ -58,9 +59,10 @@ impl<K: Kernels> Executor for Model<K> {
             self.reserve(plan);
             self.kernels.write(&mut self.memory.operands, &plan.operands);
             self.kernels.embed(&self.weights.embedding, &plan.tokens, &mut self.memory.states);
-            self.seed(plan);
+            plan.imports.chunks(MAX_ROWS).for_each(|imports| self.import(imports));
             plan.steps.iter().for_each(|step| self.step(step));
             plan.heads.iter().for_each(|step| self.head(step));
+            plan.exports.chunks(MAX_ROWS).for_each(|exports| self.export(exports));
         });
         self.kernels.finish(&self.memory.readings, plan.readings)
     }
@@ -73,6 +75,10 @@ impl<K: Kernels> Executor for Model<K> {
 
     fn is_asynchronous(&self) -> bool {
         K::IS_ASYNCHRONOUS
+    }
+
+    fn rows_per_read(&self) -> usize {
+        self.kernels.rows_per_read()
     }
 
     fn launches(&self) -> Launches {
@@ -121,14 +127,32 @@ impl<K: Kernels> Model<K> {
         }
     }
 
-    fn seed(&mut self, plan: &Plan) {
+    fn import(&mut self, imports: &[Transfer]) {
+        let slots = Vec::from_iter(imports.iter().map(|import| import.slot));
+        self.transfer(imports, |v| Action::Replace { v });
+        self.kernels.scatter(&self.scratch.h, &slots, &mut self.memory.states);
+    }
+
+    fn export(&mut self, exports: &[Transfer]) {
+        let slots = Vec::from_iter(exports.iter().map(|export| export.slot));
+        self.kernels.gather(&self.memory.states, &slots, &mut self.scratch.h);
+        self.transfer(exports, |to| Action::Copy { to });
+    }
+
+    fn transfer(&mut self, transfers: &[Transfer], action: fn(usize) -> Action) {
         let Self { kernels, weights, scratch: Scratch { h, .. }, memory, .. } = self;
-        if !plan.seeds.is_empty() {
-            let slots = Vec::from_iter(0..plan.tokens.len());
-            kernels.gather(&memory.states, &slots, h);
-            kernels.hook(slots.len(), &plan.seeds, h, 0..h.width, &weights.final_norm, memory);
-            kernels.scatter(h, &slots, &mut memory.states);
-        }
+        let hooks = transfers
+            .iter()
+            .enumerate()
+            .map(|(row, transfer)| Hook { row, action: action(transfer.offset) });
+        kernels.hook(
+            transfers.len(),
+            &Vec::from_iter(hooks),
+            h,
+            0..h.width,
+            &weights.final_norm,
+            memory,
+        );
     }
 
     fn step(&mut self, step: &Step) {
@@ -138,18 +162,19 @@ impl<K: Kernels> Model<K> {
         kernels.gather(&memory.states, &from, &mut scratch.h);
 
         let mut hooks = Hooks { kernels, step, final_norm: &weights.final_norm, memory };
-        let layers = geometry.layers_of(step.section);
+
         let mut pending = None;
-        for index in layers.clone() {
+        for index in step.layers.clone() {
             let layer = &weights.layers[index];
             let input = (&layer.attn_in_norm, Part::AttnInNorm.at(index));
             scratch.add_norm(&mut hooks, pending, Part::Resid.at(index), Some(input));
             pending = Some(scratch.layer(&mut hooks, geometry, index, layer, &mut cache[index]));
         }
-        scratch.add_norm(&mut hooks, pending, Part::Resid.at(layers.end), None);
+        scratch.add_norm(&mut hooks, pending, Part::Resid.at(step.layers.end), None);
 
         // Ouro's final norm closes every loop. A replayed model's closes the coda.
         match (step.section, geometry.is_ouro()) {
+            _ if !step.closes => {}
             (Section::Core, true) | (Section::Coda, false) => {
                 kernels.norm(step.rows.len(), &weights.final_norm, &mut scratch.h);
             }

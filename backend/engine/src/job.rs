@@ -1,12 +1,25 @@
 //! A checked request on its way through the engine.
 
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
+
 use shared::{
     geometry::{Geometry, Section},
-    request::{Read, Request, Stop, Tap},
+    request::{Read, Reading, Request, Sampling, Stop, Tap},
     site::{Loop, Part, Point, Site},
 };
 
-use crate::{Error, Result, plan::ReadoutJob, scheduler::Demand, validate};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::{
+    Error, Result,
+    plan::{PAGE, ReadoutJob},
+    scheduler::Demand,
+    validate,
+    wavefront::Flight,
+};
 
 pub struct Job {
     pub id: usize,
@@ -18,6 +31,12 @@ pub struct Job {
     pub exits: Vec<Loop>,
     /// The most tokens that prompt and reply may have together.
     limit: usize,
+    /// The head's weights for each token whose logit is tapped.
+    pub head_rows: HashMap<u32, Arc<[f32]>>,
+    /// Positions that are between loops, in order.
+    pub flights: VecDeque<Flight>,
+    /// The positions that updates have covered.
+    pub reported: usize,
     pub is_over: bool,
 }
 
@@ -29,8 +48,30 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn check(&self, request: &Request) -> Result<()> {
-        self.admit(0, request.clone()).map(drop)
+    /// Refuses a request that could not be run. Else gives the most bytes that it and its readings take.
+    pub fn check(&self, request: &Request) -> Result<usize> {
+        let job = self.admit(0, request.clone())?;
+        let of_tap = |tap: &Tap| {
+            let positions = tap
+                .positions
+                .0
+                .iter()
+                .map(|span| span.end.min(job.positions()).saturating_sub(span.start));
+            let each =
+                size_of::<Reading>() + size_of::<f32>() * job.reading_length(tap, job.positions());
+            positions.sum::<usize>().min(job.positions()) * job.model.entries(tap.site) * each
+        };
+        let edited = request.edits.iter().map(|edit| job.model.width(edit.site.point));
+        Ok(request.taps.iter().map(of_tap).sum::<usize>()
+            + size_of::<f32>() * (request.tokens.len() + edited.sum::<usize>()))
+    }
+
+    /// The most tokens that a reply to this request's prompt could have.
+    pub fn room(&self, request: &Request) -> Result<usize> {
+        let sampling = Some(Sampling::greedy(1));
+        let job = Job::new(0, Request { sampling, ..request.clone() }, &self.geometry)?;
+        Ok((job.demand().longest(self.pages).min(job.model.context) + 1)
+            .saturating_sub(request.tokens.len()))
     }
 
     pub(crate) fn admit(&self, id: usize, request: Request) -> Result<Job> {
@@ -46,16 +87,38 @@ impl Job {
         let reply = request.sampling.as_ref().map_or(0, |sampling| sampling.max_tokens);
         // The last token of a reply is never run, so it may stand just past the context.
         let limit = request.tokens.len().saturating_add(reply).min(model.context + 1);
-        let mut job = Self { id, request, model, exits: Vec::new(), limit, is_over: false };
+        let mut job = Self {
+            id,
+            request,
+            model,
+            exits: Vec::new(),
+            limit,
+            head_rows: HashMap::new(),
+            flights: VecDeque::new(),
+            reported: 0,
+            is_over: false,
+        };
         job.exits = job.loops().filter(|&after| job.needs_exit(after)).collect();
         Ok(job)
     }
 
+    pub fn first_loop(&self) -> usize {
+        self.request.start.as_ref().map_or(0, |start| start.in_loop.index())
+    }
+
     /// The loops that it runs.
     pub fn loops(&self) -> impl Iterator<Item = Loop> + use<> {
-        self.model
-            .each_loop()
-            .skip(self.request.start.as_ref().map_or(0, |start| start.in_loop.index()))
+        self.model.each_loop().skip(self.first_loop())
+    }
+
+    pub fn exit_threshold(&self) -> Option<f32> {
+        self.request.sampling.as_ref()?.exit_threshold
+    }
+
+    /// Whether this position writes a token, which its early loops can guess at no extra depth.
+    pub fn can_guess_at(&self, position: usize) -> bool {
+        let writes = self.request.sampling.is_some() && position + 1 == self.request.tokens.len();
+        writes && self.model.is_ouro() && self.model.loops > 1 && self.exit_threshold().is_none()
     }
 
     /// The loops in which a site is tapped. For a site that is not looped, the one that runs it.
@@ -76,7 +139,8 @@ impl Job {
             in_coda && self.loops_of(tap.site).any(|each| each == after)
                 || is_last && matches!(tap.read, Read::Readout { .. })
         };
-        is_last && self.request.sampling.is_some() || self.request.taps.iter().any(needs)
+        let draws = is_last && self.request.sampling.is_some() || self.exit_threshold().is_some();
+        draws || self.request.taps.iter().any(needs)
     }
 
     /// The floats of one reading at a position.
@@ -102,20 +166,36 @@ impl Job {
                 if matches!(tap.read, Read::Readout { .. }) { self.model.hidden } else { 0 };
             self.model.entries(tap.site) * (self.reading_length(tap, positions) + stashed)
         };
+        let tapped = self.request.taps.iter().filter_map(|tap| tap.positions.first());
         Demand {
             positions,
+            opening: self.opening(),
+            unread: tapped.fold(self.request.tokens.len() - 1, usize::min),
             tables: [self.request.start.is_none().into(), self.loops().count(), self.exits.len()],
             floats: self.request.taps.iter().map(of_tap).sum::<usize>()
                 + self.exits.len() * self.model.hidden,
         }
     }
 
-    /// Adds a token to the reply, and says why the reply ends if it does.
-    pub fn push(&mut self, token: u32) -> Option<Stop> {
-        self.request.tokens.push(token);
+    /// A name for each page of the prompt that comes before every edit. Pages of one name are equal.
+    fn opening(&self) -> Vec<u128> {
+        let Request { tokens, edits, start, .. } = &self.request;
+        let edited =
+            edits.iter().filter_map(|edit| edit.positions.first()).chain(start.as_ref().map(|_| 0));
+        let mut hash = Xxh3::new();
+        hash.update(
+            format!("{} {} {:?}", self.model.loops, self.model.step(), self.exits).as_bytes(),
+        );
+        let name = |page: &[u32]| {
+            hash.update(bytemuck::cast_slice(page));
+            hash.digest128()
+        };
+        tokens[..edited.fold(tokens.len(), usize::min)].chunks_exact(PAGE).map(name).collect()
+    }
+
+    /// Why the reply ends, if it does with this token at this position.
+    pub fn stop_at(&self, position: usize, token: u32) -> Option<Stop> {
         let stops = self.request.sampling.as_ref().is_some_and(|s| s.stop.contains(&token));
-        stops
-            .then_some(Stop::Stop)
-            .or((self.request.tokens.len() >= self.limit).then_some(Stop::Length))
+        stops.then_some(Stop::Stop).or((position + 1 >= self.limit).then_some(Stop::Length))
     }
 }

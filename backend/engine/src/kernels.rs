@@ -46,6 +46,9 @@ pub trait Kernels: Sized + Send {
     /// Whether the host is free while a pass runs.
     const IS_ASYNCHRONOUS: bool;
 
+    /// How many rows a step takes for little more than the price of one.
+    fn rows_per_read(&self) -> usize;
+
     /// Runs a pass wherever this device's operations are started fastest.
     fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         work()
@@ -73,7 +76,7 @@ pub trait Kernels: Sized + Send {
     fn gather(&self, states: &Buffer<Self>, slots: &[usize], out: &mut Buffer<Self>);
     /// `states[slots[i]] = x[i]`
     fn scatter(&self, x: &Buffer<Self>, slots: &[usize], states: &mut Buffer<Self>);
-    /// `h = start + damping · (h - start)`, where `start` is the state that the row came from.
+    /// `h = start + damping · (h - start)`, where `start` is the input of the row's loop.
     fn damp(&self, step: &Step, states: &Buffer<Self>, h: &mut Buffer<Self>);
 
     /// `out = x · matrixᵀ`

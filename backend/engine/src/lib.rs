@@ -23,14 +23,17 @@ mod planner;
 mod receipt;
 mod scheduler;
 mod validate;
+mod wavefront;
 mod weights;
 
 pub use checkpoint::Checkpoint;
 pub use cpu::read_bandwidth;
-pub use engine::Engine;
+pub use engine::{Engine, Tally};
 pub use error::{Error, Result};
 pub use footprint::Footprint;
 pub use gpu::cuda_sources;
+#[cfg(unix)]
+pub use gpu::toolkit_from_wheels;
 pub use job::Limits;
 pub use kernels::Launches;
 pub use load::devices;

@@ -4,7 +4,7 @@
 //! that outlives a step, *operands* holds the vectors of edits and taps, and *readings* is all
 //! that comes back.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, ops::Range};
 
 use shared::{geometry::Section, site::Point};
 
@@ -19,18 +19,30 @@ pub const HEAD_ROWS: usize = 96;
 pub struct Plan {
     /// Token i is embedded into slot i.
     pub tokens: Vec<u32>,
-    /// Then these replace the slots of requests that start from given states.
-    pub seeds: Vec<Hook>,
+    /// Then these slots are filled from the operands.
+    pub imports: Vec<Transfer>,
     pub steps: Vec<Step>,
     pub heads: Vec<HeadStep>,
+    /// Last, these slots are copied to the readings.
+    pub exports: Vec<Transfer>,
     pub operands: Vec<f32>,
     pub slots: usize,
     pub readings: usize,
 }
 
-/// One section of the model, over rows of any sequences, positions and loops.
+/// A state that crosses between the host and a slot.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub slot: usize,
+    pub offset: usize,
+}
+
+/// Some layers of one section, over rows of any sequences, positions and loops.
 pub struct Step {
     pub section: Section,
+    pub layers: Range<usize>,
+    /// Whether it ends its section.
+    pub closes: bool,
     pub rows: Vec<Row>,
     /// The page tables of the rows, end to end.
     pub pages: Vec<u32>,
@@ -41,9 +53,11 @@ pub struct Step {
 }
 
 impl Step {
-    pub fn new(section: Section) -> Self {
+    pub fn new(section: Section, layers: Range<usize>) -> Self {
         Self {
             section,
+            layers,
+            closes: true,
             rows: Vec::new(),
             pages: Vec::new(),
             rotations: Vec::new(),
@@ -66,6 +80,8 @@ pub struct Row {
     /// The slots that it is read from and written to.
     pub from: usize,
     pub to: usize,
+    /// The slot of its loop's input.
+    pub origin: usize,
     /// The share of the core's change that is kept.
     pub damping: f32,
 }
@@ -105,12 +121,6 @@ pub enum Action {
     Project {
         v: usize,
         bias: f32,
-        to: usize,
-    },
-    /// The entries of h at `count` indices, which the operand lists.
-    Pick {
-        v: usize,
-        count: usize,
         to: usize,
     },
     /// Puts h through the final norm into a slot, for the head.

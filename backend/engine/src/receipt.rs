@@ -1,19 +1,40 @@
-//! Where a chunk's results will be among a pass's numbers, and how to read them there.
+//! Where a leg's results will be among a pass's numbers, and how to read them there.
 
 use std::ops::Range;
 
 use shared::{
+    exit_gate,
     request::{Actual, Reading, Readout, Value},
-    site::Site,
+    site::{Loop, Site},
 };
 
-use crate::{Error, Result, plan::ReadoutJob, scheduler::Chunk};
+use crate::{Error, Result, plan::ReadoutJob};
 
+#[derive(Default)]
 pub struct Receipt {
-    pub chunk: Chunk,
+    pub sequence: usize,
+    pub positions: Range<usize>,
+    pub flight: Option<usize>,
     /// By position, tap and loop.
     pub readings: Vec<Expected>,
-    pub token: Option<usize>,
+    /// The next token. Under an exit threshold, each loop has one, and all but the last a gate.
+    pub draws: Vec<usize>,
+    pub gates: Vec<usize>,
+    /// For a leg that ends before the last loop: its state, and those of its readouts by tap and loop.
+    pub state: Option<Range<usize>>,
+    pub held: Vec<((usize, Loop), Range<usize>)>,
+}
+
+impl Receipt {
+    /// The token that was drawn. None if its logits or a gate were not finite.
+    pub fn token(&self, numbers: &[f32], exit_threshold: Option<f32>) -> Option<u32> {
+        let gates =
+            Vec::from_iter(self.gates.iter().map(|&at| exit_gate::probability(numbers[at])));
+        let exit = exit_threshold
+            .map_or(0, |threshold| exit_gate::exit(&exit_gate::distribution(&gates), threshold));
+        let token = numbers[self.draws[exit]];
+        (!token.is_nan() && !gates.iter().any(|gate| gate.is_nan())).then_some(token as u32)
+    }
 }
 
 pub struct Expected {

@@ -1,9 +1,13 @@
 //! Decides which positions run next, and owns the cache's pages. Plain data: it needs no model.
 //!
 //! A sequence is admitted once the pages for its whole length are free. So running work always
-//! finishes, and nothing is ever evicted.
+//! finishes, and nothing is ever evicted. Running sequences that open alike share those pages,
+//! and only the first of them computes them.
 
-use std::{collections::VecDeque, ops::Range};
+use std::{
+    collections::{HashMap, VecDeque, hash_map::Entry},
+    ops::Range,
+};
 
 use crate::plan::{MAX_ROWS, PAGE};
 
@@ -21,6 +25,10 @@ pub struct Demand {
     pub tables: [usize; 3],
     /// Floats stashed and read per position, at most.
     pub floats: usize,
+    /// Names for its first pages. Pages of one name are equal, whichever sequence computes them.
+    pub opening: Vec<u128>,
+    /// The positions before the first at which anything is read or drawn.
+    pub unread: usize,
 }
 
 impl Demand {
@@ -44,7 +52,9 @@ pub struct Sequence<T> {
     /// Positions whose tokens are known.
     pub known: usize,
     /// Positions that have been scheduled.
-    done: usize,
+    pub done: usize,
+    /// How many of its first pages are shared.
+    shared: usize,
     /// Per section, then per loop.
     pub tables: [Vec<Vec<u32>>; 3],
 }
@@ -73,8 +83,15 @@ impl Pool {
     }
 }
 
+/// One page of an opening, in each of a sequence's tables.
+struct SharedPage {
+    pages: Vec<u32>,
+    holders: usize,
+}
+
 pub struct Scheduler<T> {
     pools: [Pool; 3],
+    shared: HashMap<u128, SharedPage>,
     waiting: VecDeque<Sequence<T>>,
     pub running: Vec<Sequence<T>>,
 }
@@ -82,7 +99,7 @@ pub struct Scheduler<T> {
 impl<T> Scheduler<T> {
     pub fn new(pages: [usize; 3]) -> Self {
         let pools = pages.map(|size| Pool { size, ..Pool::default() });
-        Self { pools, waiting: VecDeque::new(), running: Vec::new() }
+        Self { pools, shared: HashMap::new(), waiting: VecDeque::new(), running: Vec::new() }
     }
 
     /// The pages of each section.
@@ -93,7 +110,7 @@ impl<T> Scheduler<T> {
     pub fn submit(&mut self, job: T, known: usize, demand: Demand) {
         assert!(demand.positions <= demand.longest(self.sizes()), "it could never be admitted");
         let tables = demand.tables.map(|count| vec![Vec::new(); count]);
-        self.waiting.push_back(Sequence { job, demand, known, done: 0, tables });
+        self.waiting.push_back(Sequence { job, demand, known, done: 0, shared: 0, tables });
     }
 
     pub fn len(&self) -> usize {
@@ -112,33 +129,84 @@ impl<T> Scheduler<T> {
         order.sort_by_key(|&index| self.running[index].known - self.running[index].done > 1);
         let (mut chunks, mut rows, mut floats) = (Vec::new(), MAX_ROWS, MAX_FLOATS);
         for index in order {
+            self.adopt(index);
             let sequence = &mut self.running[index];
             let affordable = (floats / sequence.demand.floats.max(1)).max(chunks.is_empty().into());
-            let count = (sequence.known - sequence.done).min(rows).min(affordable);
+            let free = sequence.demand.unread.saturating_sub(sequence.done);
+            let count = (sequence.known - sequence.done).min(rows).min(free + affordable);
             if count == 0 {
                 continue;
             }
             rows -= count;
-            floats = floats.saturating_sub(count * sequence.demand.floats);
+            floats = floats.saturating_sub(count.saturating_sub(free) * sequence.demand.floats);
             chunks.push(Chunk { sequence: index, positions: sequence.done..sequence.done + count });
             sequence.done += count;
-            for (pool, tables) in self.pools.iter_mut().zip(&mut sequence.tables) {
-                for table in tables {
-                    table.resize_with(sequence.done.div_ceil(PAGE), || pool.take());
-                }
-            }
+            let length = sequence.done;
+            self.grow(index, length);
+            self.offer(index);
         }
         chunks
     }
 
-    /// Drops the sequences that are finished or cancelled, and frees their pages.
+    /// Gives a running sequence the pages for this many positions.
+    pub fn grow(&mut self, index: usize, length: usize) {
+        for (pool, tables) in self.pools.iter_mut().zip(&mut self.running[index].tables) {
+            for table in tables {
+                table.resize_with(length.div_ceil(PAGE).max(table.len()), || pool.take());
+            }
+        }
+    }
+
+    /// Skips the pages that another sequence has computed, or computes in this pass: a step caches
+    /// all its rows before any attends.
+    fn adopt(&mut self, index: usize) {
+        let Sequence { demand, done, shared, tables, .. } = &mut self.running[index];
+        while *done == *shared * PAGE
+            && *done + PAGE <= demand.unread
+            && let Some(page) =
+                demand.opening.get(*shared).and_then(|name| self.shared.get_mut(name))
+        {
+            tables
+                .iter_mut()
+                .flatten()
+                .zip(&page.pages)
+                .for_each(|(table, &page)| table.push(page));
+            (page.holders, *shared, *done) = (page.holders + 1, *shared + 1, *done + PAGE);
+        }
+    }
+
+    fn offer(&mut self, index: usize) {
+        let Sequence { demand, done, shared, tables, .. } = &mut self.running[index];
+        while (*shared + 1) * PAGE <= *done
+            && let Some(Entry::Vacant(entry)) =
+                demand.opening.get(*shared).map(|&name| self.shared.entry(name))
+        {
+            entry.insert(SharedPage {
+                pages: tables.iter().flatten().map(|table| table[*shared]).collect(),
+                holders: 1,
+            });
+            *shared += 1;
+        }
+    }
+
+    /// Drops the sequences that are finished or cancelled, and frees the pages that no other holds.
     pub fn remove(&mut self, is_over: impl Fn(&T) -> bool) {
         self.waiting.retain(|sequence| !is_over(&sequence.job));
         for sequence in self.running.extract_if(.., |sequence| is_over(&sequence.job)) {
+            // Whoever holds a page holds all before it, so those that stay are the first.
+            let mut staying = 0;
+            for name in &sequence.demand.opening[..sequence.shared] {
+                match self.shared.get_mut(name) {
+                    Some(SharedPage { holders: holders @ 2.., .. }) => {
+                        (*holders, staying) = (*holders - 1, staying + 1)
+                    }
+                    _ => _ = self.shared.remove(name),
+                }
+            }
             for (section, (pool, tables)) in self.pools.iter_mut().zip(sequence.tables).enumerate()
             {
                 pool.reserved -= sequence.demand.pages(section);
-                pool.free.extend(tables.into_iter().flatten().rev());
+                pool.free.extend(tables.iter().flat_map(|table| &table[staying..]).rev());
             }
         }
     }
@@ -161,51 +229,79 @@ impl<T> Scheduler<T> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashSet;
-
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+
+    /// A made-up request. Those of one family and loop count have the same first five pages.
+    #[derive(Clone, Copy, Debug)]
+    struct Made {
+        prompt: usize,
+        reply: usize,
+        loops: usize,
+        floats: usize,
+        family: usize,
+        arrives: usize,
+        cancelled: usize,
+    }
+
+    fn made() -> impl Strategy<Value = Made> {
+        (1..500usize, 0..40usize, 1..3usize, 0..MAX_FLOATS / 50, 0..2usize, 0..20usize, 0..99usize)
+            .prop_map(|(prompt, reply, loops, floats, family, arrives, cancelled)| Made {
+                prompt,
+                reply,
+                loops,
+                floats,
+                family,
+                arrives,
+                cancelled,
+            })
+    }
+
+    /// What a position's cache entry stands for.
+    fn content(id: usize, job: &Made, position: usize) -> u128 {
+        let is_common = position < (job.prompt / PAGE).min(5) * PAGE;
+        let owner = if is_common { job.family * 4 + job.loops } else { 8 + id };
+        (owner << 16 | position) as u128
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(0), ..ProptestConfig::default() })]
 
         #[test]
-        fn every_position_runs_once_on_pages_of_its_own(
-            jobs in prop::collection::vec((1..500usize, 0..40usize, 1..4usize, 0..MAX_FLOATS / 50, 0..99usize), 1..12),
-        ) {
-            let sizes = [20, 60, 20];
-            let mut scheduler = Scheduler::new(sizes);
-            for (id, &(prompt, reply, loops, floats, _)) in jobs.iter().enumerate() {
-                scheduler.submit(id, prompt, Demand { positions: prompt + reply, tables: [1, loops, 1], floats });
-            }
+        fn every_sequence_sees_its_own_past_and_every_page_is_freed(jobs in prop::collection::vec(made(), 1..12)) {
+            let (mut scheduler, mut cache) = (Scheduler::new([20, 60, 20]), HashMap::new());
             let mut ran = vec![0; jobs.len()];
-            let mut cancelled = HashSet::new();
             for pass in 0.. {
+                for (id, job) in jobs.iter().enumerate().filter(|(_, job)| job.arrives == pass) {
+                    let opening = (0..job.prompt / PAGE).map(|page| content(id, job, page * PAGE)).collect();
+                    let (positions, unread) = (job.prompt + job.reply, job.prompt - 1);
+                    let demand = Demand { positions, tables: [1, job.loops, 1], floats: job.floats, opening, unread };
+                    scheduler.submit(id, job.prompt, demand);
+                }
                 let chunks = scheduler.schedule();
-                if chunks.is_empty() {
+                if chunks.is_empty() && pass >= 20 {
                     break;
                 }
                 prop_assert!(chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>() <= MAX_ROWS);
-                for (section, size) in sizes.into_iter().enumerate() {
-                    let mut seen = HashSet::new();
-                    for &page in scheduler.running.iter().flat_map(|s| s.tables[section].iter().flatten()) {
-                        prop_assert!((page as usize) < size && seen.insert(page));
-                    }
-                }
                 for Chunk { sequence, positions } in chunks {
-                    let sequence = &mut scheduler.running[sequence];
-                    prop_assert_eq!(positions.start, ran[sequence.job]);
-                    ran[sequence.job] = positions.end;
-                    sequence.known = sequence.known.max(positions.end + 1);
+                    let Sequence { job: id, tables, known, .. } = &mut scheduler.running[sequence];
+                    for (section, tables) in tables.iter().enumerate() {
+                        for ((in_loop, table), at) in tables.iter().enumerate().flat_map(|table| (0..positions.end).map(move |at| (table, at))) {
+                            let (place, own) = ((section, table[at / PAGE], at % PAGE), (in_loop, content(*id, &jobs[*id], at)));
+                            if positions.contains(&at) {
+                                cache.insert(place, own);
+                            }
+                            prop_assert_eq!(cache.get(&place), Some(&own));
+                        }
+                    }
+                    (ran[*id], *known) = (positions.end, (*known).max(positions.end + 1));
                 }
-                cancelled.extend((0..jobs.len()).filter(|&id| jobs[id].4 == pass));
-                scheduler.remove(|&id| ran[id] == jobs[id].0 + jobs[id].1 || cancelled.contains(&id));
+                scheduler.remove(|&id| ran[id] == jobs[id].prompt + jobs[id].reply || jobs[id].cancelled <= pass);
             }
-            for (id, job) in jobs.iter().enumerate() {
-                prop_assert!(ran[id] == job.0 + job.1 || cancelled.contains(&id));
-            }
+            prop_assert!(scheduler.len() == 0 && scheduler.shared.is_empty());
             for pool in &scheduler.pools {
+                prop_assert!(pool.high_water as usize <= pool.size);
                 prop_assert_eq!((pool.reserved, pool.free.len()), (0, pool.high_water as usize));
             }
         }

@@ -1,8 +1,8 @@
 //! Checks a request against a model once, so that no kernel meets an index that is out of range.
 
 use shared::{
-    geometry::{Geometry, MAX_LOOPS, Section},
-    request::{Change, Read, Request},
+    geometry::{Family, Geometry, MAX_LOOPS},
+    request::{Change, Read, Request, Start},
     site::{Part, Point, Site, SiteError},
 };
 
@@ -10,10 +10,25 @@ use crate::{Error, Result, error::require};
 
 /// The most candidates in a readout.
 const MAX_TOP: usize = 100;
+/// The most tokens in a tap of some logits.
+const MAX_LOGITS: usize = 4096;
+/// The most edits, and the most taps, in a request.
+const MAX_HOOKS: usize = 16_384;
 
 /// Returns the geometry that the request runs with.
 pub fn validate(model: &Geometry, request: &Request) -> Result<Geometry> {
-    let model = Geometry { loops: request.loops.unwrap_or(model.loops), ..model.clone() };
+    let mut model = Geometry { loops: request.loops.unwrap_or(model.loops), ..model.clone() };
+    if let Some(step) = request.replay_step {
+        require!(
+            !model.is_ouro() && step.is_finite(),
+            "a replay step is a number, and Ouro takes none"
+        );
+        model.family = Family::Llama { step: Some(step) };
+    }
+    require!(
+        request.edits.len().max(request.taps.len()) <= MAX_HOOKS,
+        "a request takes at most {MAX_HOOKS} edits and as many taps"
+    );
     let Geometry { loops, vocab, context, .. } = model;
     require!((1..=MAX_LOOPS).contains(&loops), "loops must be from 1 to {MAX_LOOPS}");
     require!(!request.tokens.is_empty(), "the prompt has no tokens");
@@ -38,30 +53,17 @@ pub fn validate(model: &Geometry, request: &Request) -> Result<Geometry> {
             "top-p must be above 0 and at most 1"
         );
         require!(sampling.max_tokens > 0, "max-tokens must be at least 1");
-    }
-    if let Some(start) = &request.start {
-        let is_whole = start.states.len() == request.tokens.len() * model.hidden
-            && start.in_loop.index() < loops;
-        require!(
-            is_whole && request.sampling.is_none(),
-            "a start needs a state for every token, and cannot generate"
-        );
-        for site in request
-            .edits
-            .iter()
-            .map(|edit| edit.site)
-            .chain(request.taps.iter().map(|tap| tap.site))
-        {
-            let first =
-                site.only.map_or(if model.is_looped(site.point) { 0 } else { loops - 1 }, |only| {
-                    only.index()
-                });
+        if let Some(threshold) = sampling.exit_threshold {
+            require!(model.is_ouro(), "an exit threshold needs an exit gate, which only Ouro has");
+            require!((0.0..=1.0).contains(&threshold), "an exit threshold must be from 0 to 1");
             require!(
-                model.section_of(site.point) != Section::Prelude && first >= start.in_loop.index(),
-                "{site} comes before the start"
+                !request.taps.iter().any(|tap| matches!(tap.read, Read::Readout { .. })),
+                "readouts describe the last loop's token, so they cannot go with an exit threshold"
             );
         }
     }
+    request.start.iter().try_for_each(|start| check_start(&model, request, start))?;
+
     for edit in &request.edits {
         model.check(edit.site)?;
         if edit.site.point.is_read_only() {
@@ -88,6 +90,10 @@ pub fn validate(model: &Geometry, request: &Request) -> Result<Geometry> {
             (Read::Norm, _) => {}
             (Read::Logits(tokens), point) => {
                 require!(
+                    tokens.len() <= MAX_LOGITS,
+                    "a tap picks at most {MAX_LOGITS} logits: read `values` for more"
+                );
+                require!(
                     point == Point::Logits && tokens.iter().all(|&id| (id as usize) < vocab),
                     "only `logits` has entries for the vocabulary's tokens"
                 );
@@ -108,6 +114,27 @@ pub fn validate(model: &Geometry, request: &Request) -> Result<Geometry> {
         }
     }
     Ok(model)
+}
+
+fn check_start(model: &Geometry, request: &Request, start: &Start) -> Result<()> {
+    let is_whole = [&start.states, &start.loop_input]
+        .iter()
+        .all(|states| states.len() == request.tokens.len() * model.hidden);
+    let is_in_core = start.in_loop.index() < model.loops
+        && (model.core.start..=model.core.end).contains(&start.layer);
+    require!(
+        is_whole && is_in_core && request.sampling.is_none(),
+        "a start needs a place in the core and a state for every token, and cannot generate"
+    );
+    for site in
+        request.edits.iter().map(|edit| edit.site).chain(request.taps.iter().map(|tap| tap.site))
+    {
+        require!(
+            model.depth_of(site) >= (start.in_loop, start.layer),
+            "{site} comes before the start"
+        );
+    }
+    Ok(())
 }
 
 fn vector(model: &Geometry, site: Site, vector: &[f32]) -> Result<()> {

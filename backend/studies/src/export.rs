@@ -125,11 +125,11 @@ fn copy_sample(
 /// Each local path is cut to its last name.
 fn without_paths(original: &Study) -> Study {
     let mut study = original.clone();
-    let is_local = Path::new(&study.model.id).is_absolute();
+
     let last_name = |path: &mut String| {
         *path = Path::new(path).file_name().unwrap_or_default().display().to_string()
     };
-    study::paths(&mut study, is_local).into_iter().for_each(last_name);
+    study::paths(&mut study, |id| Path::new(id).is_absolute()).into_iter().for_each(last_name);
     study.evals.iter_mut().for_each(|evals| last_name(&mut evals.python.program));
     study
 }

@@ -18,6 +18,8 @@ use crate::{
     files::{arrays, read_text},
 };
 
+const MAX_RANDOM: usize = 4096;
+
 #[derive(Clone, Serialize)]
 pub struct Push {
     site: Site,
@@ -46,16 +48,27 @@ impl Push {
             Error::file(path, "this vector is not from a run, so it needs a site (--at)")
         })?;
         let scale = settings.scale.or(note.map(|note| Scale::Norm(note.norm)));
+        Self::new(raw, site, settings.alpha, scale, settings.project_out, model).at(path)
+    }
+
+    /// Its length is `alpha` times `scale`, or with none, times the vector's own.
+    pub fn new(
+        raw: Vec<f32>,
+        site: Site,
+        alpha: f32,
+        scale: Option<Scale>,
+        project_out: bool,
+        model: &Geometry,
+    ) -> Result<Self> {
         require!(
             vector::norm(&raw) != 0.0 || scale.is_none(),
-            "{} is all zeros, so it has no direction",
-            path.display()
+            "the vector is all zeros, so it has no direction"
         );
         let (kind, vector) = match scale {
-            _ if settings.project_out => (Kind::ProjectOut, raw),
-            None => (Kind::Add, raw.iter().map(|x| settings.alpha * x).collect()),
-            Some(Scale::Norm(norm)) => (Kind::Add, vector::with_norm(&raw, settings.alpha * norm)),
-            Some(Scale::Token) => (Kind::AddScaled, vector::with_norm(&raw, settings.alpha)),
+            _ if project_out => (Kind::ProjectOut, raw),
+            None => (Kind::Add, raw.iter().map(|x| alpha * x).collect()),
+            Some(Scale::Norm(norm)) => (Kind::Add, vector::with_norm(&raw, alpha * norm)),
+            Some(Scale::Token) => (Kind::AddScaled, vector::with_norm(&raw, alpha)),
         };
         let push = Self { site, vector, kind };
         engine::validate(
@@ -65,15 +78,28 @@ impl Push {
                 edits: vec![push.edit(Spans::all())],
                 ..Request::default()
             },
-        )
-        .at(path)?;
+        )?;
         Ok(push)
     }
 
-    /// The same push in a random direction.
-    pub fn random(&self, seed: u64, index: usize) -> Self {
-        let direction = vector::random(self.vector.len(), seed, &[index]);
-        Self { vector: vector::with_norm(&direction, vector::norm(&self.vector)), ..*self }
+    /// The name of a study's edit, and its push followed by the same in random directions.
+    pub fn with_controls(
+        settings: &PushSettings,
+        index: usize,
+        model: &Geometry,
+        seed: u64,
+    ) -> Result<(String, Vec<Self>)> {
+        require!(
+            settings.random <= MAX_RANDOM,
+            "an edit may have at most {MAX_RANDOM} random directions"
+        );
+        let own = Self::read(settings, model)?;
+        let random = |control| {
+            let direction = vector::random(own.vector.len(), seed, &[control]);
+            Self { vector: vector::with_norm(&direction, vector::norm(&own.vector)), ..own }
+        };
+        let pushes = [own.clone()].into_iter().chain((0..settings.random).map(random)).collect();
+        Ok((settings.name.clone().unwrap_or(format!("edit {}", index + 1)), pushes))
     }
 
     pub fn edit(&self, positions: Spans) -> Edit {

@@ -119,8 +119,7 @@ pub fn compare(
                         [counts[0] + is_right(&theirs), counts[1] + is_right(ours), counts[2] + 1];
                 }
                 let size = vector::norm(&theirs).max(f32::MIN_POSITIVE);
-                vector::add(&mut theirs, -1.0, ours);
-                differences.push(vector::norm(&theirs) / size);
+                differences.push(vector::distance(&theirs, ours) / size);
             }
             done += update.positions;
             progress(done as f64 / tokens.len() as f64, update.positions);

@@ -2,14 +2,9 @@
 
 use leptos::{ev::KeyboardEvent, prelude::*};
 
-use super::{Chart, canvas, label, upright_label};
+use super::{BLUE, Chart, ORANGE, Side, canvas, cell_rows, label, upright_label};
 
 const TOP: f64 = 34.0;
-const BLUE: &str = "#08519c";
-const ORANGE: &str = "#d55e00";
-
-/// A title, and a name for each row or column.
-type Side = (&'static str, Vec<String>);
 
 /// A row and a column.
 type Place = (usize, usize);
@@ -150,14 +145,11 @@ impl Chart for Matrix {
     }
 
     fn rows(&self) -> Vec<Vec<String>> {
-        let mut rows = vec![[self.rows.0, self.columns.0, self.quantity].map(String::from).into()];
-        for (row, cells) in self.rows.1.iter().zip(&self.cells) {
-            rows.extend(
-                self.columns.1.iter().zip(cells).map(|(column, (value, ..))| {
-                    vec![row.clone(), column.clone(), value.to_string()]
-                }),
-            );
-        }
-        rows
+        cell_rows(
+            &self.rows,
+            &self.columns,
+            self.quantity,
+            self.cells.iter().map(|row| row.iter().map(|cell| cell.0)),
+        )
     }
 }

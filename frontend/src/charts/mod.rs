@@ -1,6 +1,7 @@
 //! Charts, drawn as self-contained SVG so that what is saved is what was seen.
 
 mod axis;
+mod heatmap;
 mod matrix;
 mod plot;
 mod save;
@@ -8,6 +9,7 @@ mod save;
 use leptos::{html::Div, prelude::*};
 
 pub use axis::{Axis, Unit};
+pub use heatmap::Heatmap;
 pub use matrix::Matrix;
 pub use plot::{Plot, Series};
 pub use save::{save_bytes, save_csv};
@@ -17,6 +19,13 @@ const PALETTE: [&str; 8] =
     ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8c6bb1", "#b8a800"];
 /// For controls.
 pub const GREY: &str = "#858c94";
+
+/// For values above and below what is neutral.
+const BLUE: &str = "#08519c";
+const ORANGE: &str = "#d55e00";
+
+/// A title, and a name for each row or column of a grid.
+pub type Side = (&'static str, Vec<String>);
 
 /// A loop has the same colour everywhere, and nothing else has one.
 pub fn loop_colour(index: usize) -> &'static str {
@@ -36,6 +45,26 @@ pub trait Chart {
     fn svg(&self) -> AnyView;
     /// A header and then the data.
     fn rows(&self) -> Vec<Vec<String>>;
+}
+
+/// A grid's data, with a row for each cell.
+fn cell_rows(
+    rows: &Side,
+    columns: &Side,
+    quantity: &str,
+    values: impl Iterator<Item = impl Iterator<Item = f64>>,
+) -> Vec<Vec<String>> {
+    let mut data = vec![[rows.0, columns.0, quantity].map(String::from).into()];
+    for (row, values) in rows.1.iter().zip(values) {
+        data.extend(
+            columns
+                .1
+                .iter()
+                .zip(values)
+                .map(|(column, value)| vec![row.clone(), column.clone(), value.to_string()]),
+        );
+    }
+    data
 }
 
 /// A chart with a sentence that reads it, and a note on its sample.

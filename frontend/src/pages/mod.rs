@@ -1,6 +1,7 @@
 //! One page per experiment.
 
 mod detection;
+mod dynamics;
 mod evals;
 mod lab;
 mod lens;
@@ -29,6 +30,7 @@ pub static PAGES: &[Page] = &[
     Page { name: "lens", title: "Lens", view: lens::page, needs_run: true },
     Page { name: "steering", title: "Steering", view: steering::page, needs_run: true },
     Page { name: "detection", title: "Detection", view: detection::page, needs_run: true },
+    Page { name: "dynamics", title: "Dynamics", view: dynamics::page, needs_run: true },
     Page { name: "storage", title: "Storage", view: storage::page, needs_run: true },
     Page { name: "playground", title: "Playground", view: playground::page, needs_run: false },
 ];

@@ -6,7 +6,7 @@ use shared::{
     manifest::{Manifest, StageRecord, State},
 };
 
-use super::{detection, evals, heading, lens, probes, steering};
+use super::{detection, dynamics, evals, heading, lens, probes, steering};
 use crate::{
     charts::{GREY, canvas, label, loop_colour, stroke},
     controls::table,
@@ -24,7 +24,7 @@ pub fn page() -> AnyView {
     };
     view! {
         {part(introduction)}
-        <div class="cards">{evals::headline(run)}{probes::headline(run)}{lens::headline(run)}{steering::headline(run)}{detection::headline(run)}</div>
+        <div class="cards">{evals::headline(run)}{probes::headline(run)}{lens::headline(run)}{steering::headline(run)}{detection::headline(run)}{dynamics::headline(run)}</div>
         {move || published.get().is_some().then(|| run.manifest.with_untracked(|manifest| manifest.as_ref().map(beside_published)))}
         <h2>"Progress"</h2>
         {move || run.manifest.with(|manifest| manifest.as_ref().map(progress))}
@@ -98,17 +98,10 @@ fn diagram(model: &Geometry) -> AnyView {
 
 fn beside_published(manifest: &Manifest) -> Option<AnyView> {
     let published = manifest.study.published.clone()?;
-    let row = |(name, theirs, ours): (&str, f64, Option<f64>)| {
-        vec![
-            name.into(),
-            format!("{theirs:.3}"),
-            ours.map_or("not measured".into(), |ours| format!("{ours:.3}")),
-        ]
-    };
     let section = view! {
         <h2>"Beside the published figures"</h2>
         <p class="lede">{published.credit}</p>
-        {table(&["figure", "published", "this run"], manifest.beside_published().into_iter().map(row).collect())}
+        {table(&["figure", "published", "this run"], manifest.beside_published())}
         <ul class="note">{published.differences.into_iter().map(|difference| view! { <li>{difference}</li> }).collect_view()}</ul>
     };
     Some(section.into_any())

@@ -6,7 +6,7 @@ use super::Convergence;
 
 /// No component of the gradient is larger at a solution: a tenth of scikit-learn's default.
 const TOLERANCE: f64 = 1e-5;
-const MAX_ITERATIONS: usize = 3000;
+
 const MEMORY: usize = 40;
 const MAX_BACKTRACKS: usize = 30;
 
@@ -17,18 +17,23 @@ struct Secant {
     curvature: f64,
 }
 
+/// What has been learnt of a function's curvature. It carries over to a similar function.
+#[derive(Default)]
+pub struct History(VecDeque<Secant>);
+
 /// Moves `point` to the minimum of a function that returns its value and gradient.
 pub fn minimise(
     point: &mut Vec<f64>,
+    History(history): &mut History,
+    most: usize,
     function: impl Fn(&[f64]) -> (f64, Vec<f64>),
     tick: &mut dyn FnMut(),
 ) -> Convergence {
     let (mut value, mut gradient) = function(point);
-    let mut history = VecDeque::new();
     let is_flat = |gradient: &[f64]| gradient.iter().all(|g| g.abs() <= TOLERANCE);
     let mut iterations = 0;
-    while !is_flat(&gradient) && iterations < MAX_ITERATIONS && value.is_finite() {
-        let direction = descent(&gradient, &history);
+    while !is_flat(&gradient) && iterations < most && value.is_finite() {
+        let direction = descent(&gradient, history);
         let slope = dot(&gradient, &direction);
         let accepted = (0..MAX_BACKTRACKS).find_map(|halvings| {
             let length = 0.5f64.powi(halvings as i32);
@@ -104,7 +109,7 @@ mod tests {
             (at.iter().zip(&gradient).map(|(x, g)| 0.5 * g * (x - 3.0)).sum(), gradient)
         };
         let mut point = vec![0.0; 20];
-        assert!(minimise(&mut point, bowl, &mut || {}).converged);
+        assert!(minimise(&mut point, &mut History::default(), 3000, bowl, &mut || {}).converged);
         assert!(point.iter().all(|x| (x - 3.0).abs() < 1e-4), "{point:?}");
     }
 }

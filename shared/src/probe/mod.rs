@@ -12,6 +12,10 @@ use objective::Objective;
 
 /// Rows that one thread sums at a time. Fixed, so that the thread count changes no result.
 const CHUNK: usize = 1024;
+const MAX_ITERATIONS: usize = 3000;
+/// A large fit first takes a few cheap steps on one in this many of its examples.
+const THINNING: usize = 7;
+const REHEARSALS: usize = 40;
 
 /// Rows of numbers, read on demand so that they need not fit in memory.
 pub trait Features: Sync {
@@ -55,7 +59,25 @@ impl Probe {
         let (mu, sd) = moments(features, examples);
         let objective = Objective::new(features, &mu, &sd, classes).keeping(examples);
         let mut point = vec![0.0; classes * (features.width() + 1)];
-        let convergence = lbfgs::minimise(&mut point, |at| objective.at(at, examples, l2), tick);
+        let mut history = lbfgs::History::default();
+        if examples.len() > 32 * CHUNK {
+            // In runs, so that a token's loops stay together.
+            let sample: Vec<_> = examples.chunks(64).step_by(THINNING).flatten().copied().collect();
+            lbfgs::minimise(
+                &mut point,
+                &mut history,
+                REHEARSALS,
+                |at| objective.at(at, &sample, l2),
+                tick,
+            );
+        }
+        let convergence = lbfgs::minimise(
+            &mut point,
+            &mut history,
+            MAX_ITERATIONS,
+            |at| objective.at(at, examples, l2),
+            tick,
+        );
         let mut weight: Vec<_> = point.iter().map(|&x| x as f32).collect();
         let bias = weight.split_off(classes * features.width());
         (Self { weight, bias, mu, sd }, convergence)

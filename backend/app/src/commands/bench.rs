@@ -2,10 +2,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 use clap::{Args, value_parser};
-use engine::{Checkpoint, Engine, Launches, checkpoint::Config};
+use engine::{Checkpoint, Engine, Launches, Tally, checkpoint::Config};
 use serde::Serialize;
 use shared::{
-    request::{Change, Edit, Request, Sampling, Spans},
+    request::{Change, Edit, Read, Request, Sampling, Spans, Tap},
     site::Part,
     study::Dtype,
 };
@@ -38,6 +38,12 @@ pub struct Bench {
     /// Steer each sequence with a vector of its own, in every loop
     #[arg(long)]
     edits: bool,
+    /// Record every residual while decoding
+    #[arg(long)]
+    record: bool,
+    /// Run each token through all its loops before the next starts
+    #[arg(long)]
+    no_wavefront: bool,
     /// Read only the config, and make the weights up
     #[arg(long)]
     random_weights: bool,
@@ -63,6 +69,10 @@ struct Decode {
     tokens_per_second: Vec<f64>,
     /// On a GPU, over the last repeat, prompts included.
     launches: Launches,
+    /// Reads of the core's weights for each token of a sequence, over all repeats.
+    steps_per_token: f64,
+    /// For each loop but the last, how often the wavefront's guess was right.
+    agreement: Vec<f64>,
 }
 
 impl Bench {
@@ -76,17 +86,26 @@ impl Bench {
             false => Engine::load(&Checkpoint::open(&settings, progress::downloads())?, &settings)?,
         };
         eprintln!("{}: {}", settings.id, engine.describe());
+        if self.no_wavefront {
+            engine.set_wavefront_rows(1);
+        }
         let is_cpu = engine.device.starts_with("cpu");
         let bandwidth = (is_cpu && !self.no_bandwidth).then(engine::read_bandwidth);
         // A GPU compiles its kernels and captures its graphs in a first run, which is left out.
         let warm_ups = u32::from(!is_cpu);
         let mut decode = Vec::new();
         for &batch in &self.batches {
+            engine.tally = Tally::default();
             let runs =
                 (0..warm_ups + self.repeats).map(|_| self.decode(&mut engine, batch as usize));
             let (rates, launches): (Vec<_>, Vec<_>) = runs.collect::<Result<_>>()?;
+            let Tally { decoding_steps, guessed, agreed, .. } = &engine.tally;
             decode.push(Decode {
                 batch,
+                steps_per_token: *decoding_steps as f64
+                    / f64::from(self.tokens)
+                    / rates.len() as f64,
+                agreement: agreed.iter().map(|&agreed| agreed as f64 / *guessed as f64).collect(),
                 tokens_per_second: rates[warm_ups as usize..].into(),
                 launches: launches[launches.len() - 1],
             });
@@ -116,9 +135,15 @@ impl Bench {
         // Early sequences decode while later ones are still being read, so they get that head start.
         let head_start = (batch - 1) * self.prompt_tokens / 256;
         let reply = self.tokens as usize + 1 + head_start;
+        let recorded = (0..=engine.geometry.layers).filter(|_| self.record).map(|layer| Tap {
+            site: Part::Resid.at(layer).into(),
+            positions: Spans::all(),
+            read: Read::Values,
+        });
         let requests: Vec<_> = (0..batch)
             .map(|index| Request {
                 edits: Vec::from_iter(self.edits.then(|| edit(engine, index))),
+                taps: recorded.clone().collect(),
                 ..request(engine, index, self.prompt_tokens, reply)
             })
             .collect();

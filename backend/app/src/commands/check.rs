@@ -8,7 +8,7 @@ use studies::{replay, run::RunFolder};
 
 use crate::{
     options::{self, ModelOptions},
-    progress,
+    progress, report,
     terminal::{self, row},
 };
 
@@ -65,10 +65,7 @@ impl Check {
                 "{} beside the CPU, where {:.0e} is allowed",
                 chosen.device, comparison.tolerance
             );
-            crate::report::section(
-                &title,
-                &[vec![row!["site", "largest relative difference"]], rows.collect()].concat(),
-            )?;
+            report::titled(&title, row!["site", "largest relative difference"], rows)?;
         }
         match fault {
             Some(fault) => bail!("{} disagrees with the CPU: {fault}", chosen.device),
@@ -91,9 +88,8 @@ fn against(run: &str, settings: &ModelSettings, json: bool) -> Result<()> {
             &json!({"agrees": fault.is_none(), "tolerance": replay::TOLERANCE, "sites": sites}),
         )?;
     } else {
-        let mut rows =
-            vec![row!["site", "median", "99th percentile", "its probe on theirs", "on ours"]];
-        rows.extend(sites.iter().map(|site| {
+        let header = row!["site", "median", "99th percentile", "its probe on theirs", "on ours"];
+        let rows = sites.iter().map(|site| {
             let [theirs, ours] = site
                 .probe_accuracy
                 .map(|both| both.map(|share| format!("{:.1}%", 100.0 * share)))
@@ -105,8 +101,8 @@ fn against(run: &str, settings: &ModelSettings, json: bool) -> Result<()> {
                 theirs,
                 ours
             ]
-        }));
-        crate::report::section("Relative difference from the run's activations", &rows)?;
+        });
+        report::titled("Relative difference from the run's activations", header, rows)?;
     }
     fault.map_or(Ok(()), |site| {
         bail!(

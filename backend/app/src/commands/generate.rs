@@ -35,6 +35,9 @@ pub struct Generate {
     /// Also stop at this token, given by its text or its id
     #[arg(long, value_name = "TOKEN")]
     stop_token: Vec<String>,
+    /// Let Ouro's head read the first loop by which this much of the exit gate's probability has left. Every loop still runs
+    #[arg(long, value_name = "Q")]
+    exit_threshold: Option<f32>,
     #[command(flatten)]
     steering: Steering,
     #[command(flatten)]
@@ -98,7 +101,7 @@ impl Generate {
             ensure!(ids.len() == 1, "the stop token `{token}` is {} tokens, not one", ids.len());
             stop.extend(ids);
         }
-        let Self { temperature, top_p, max_tokens, .. } = self;
+        let Self { temperature, top_p, max_tokens, exit_threshold, .. } = self;
         let sampling = Sampling {
             temperature,
             top_p,
@@ -106,6 +109,7 @@ impl Generate {
             stop,
             seed: self.input.model.seed.unwrap_or(0),
             unit: 0,
+            exit_threshold,
         };
         let request = |sequence: &Sequence| -> Result<Request> {
             let tokens = sequence.prompt_ids.clone();

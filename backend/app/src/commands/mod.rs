@@ -8,3 +8,4 @@ pub mod lens;
 pub mod probe;
 pub mod serve;
 pub mod study;
+pub mod submit;

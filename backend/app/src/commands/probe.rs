@@ -58,13 +58,15 @@ impl Probe {
             &result,
         )])?;
         let loops = (1..=result.confusion.len()).map(|n| format!("said {n}"));
-        let mut rows = vec![[row!["true loop"], loops.collect(), row!["recall"]].concat()];
-        for (n, (counts, recall)) in (1..).zip(result.confusion.iter().zip(&result.recall)) {
-            rows.push(
+        let rows =
+            (1..).zip(result.confusion.iter().zip(&result.recall)).map(|(n, (counts, recall))| {
                 [row![n], counts.iter().map(u64::to_string).collect(), row![recall.percent()]]
-                    .concat(),
-            );
-        }
-        report::section("Confusion", &rows)
+                    .concat()
+            });
+        report::titled(
+            "Confusion",
+            [row!["true loop"], loops.collect(), row!["recall"]].concat(),
+            rows,
+        )
     }
 }

@@ -9,7 +9,7 @@ use studies::run::RunFolder;
 use crate::{
     options::{self, ModelOptions},
     progress,
-    server::{Server, playground::Playground},
+    server::{Server, live::Live},
     terminal,
 };
 
@@ -25,9 +25,9 @@ pub struct ServerOptions {
 }
 
 impl ServerOptions {
-    pub fn start(self, runs: &[PathBuf], playground: Option<Playground>) -> Result<Server> {
+    pub fn start(self, runs: &[PathBuf], live: Option<Live>) -> Result<Server> {
         let token = std::env::var("LOOPLENS_TOKEN").ok().filter(|token| !token.is_empty());
-        let mut server = Server::start(runs, self.port, token, playground)?;
+        let mut server = Server::start(runs, self.port, token, live)?;
         if !self.no_browser && std::io::stderr().is_terminal() {
             server.open_browser();
         }
@@ -59,15 +59,18 @@ impl Serve {
             "there are no runs in ./runs. Name a run folder, or make one with `looplens demo`"
         );
         self.runs.iter().try_for_each(|run| RunFolder::open(run).map(drop))?;
-        let mut playground = None;
+        if self.model.model.is_none() && self.model != ModelOptions::default() {
+            eprintln!("No model is loaded without --model, so the other model options do nothing");
+        }
+        let mut live = None;
         if self.model.model.is_some() {
             // The first run's loop settings hold, if this is its model.
             let settings = self.model.alone(self.runs.first().and_then(|run| run.to_str()))?;
             let checkpoint = Checkpoint::open(&settings, progress::downloads())?;
             let engine = options::load(&checkpoint, &settings)?;
-            playground = Some(Playground::start(settings.id, checkpoint, engine));
+            live = Some(Live::start(settings.id, checkpoint, engine));
         }
-        let server = self.server.start(&self.runs, playground)?;
+        let server = self.server.start(&self.runs, live)?;
         match json {
             true => terminal::json(&serde_json::json!({"url": server.url}))?,
             false => terminal::line(format!("Until Ctrl-C, the viewer is at {}", server.url))?,

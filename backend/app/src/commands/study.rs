@@ -10,13 +10,14 @@ use anyhow::{Context, Result};
 use clap::{Args, builder::PossibleValuesParser};
 use indicatif::HumanBytes;
 use shared::{
+    manifest::Stage,
     positions::Positions,
     study::{ActivationSettings, Store, Study},
     tiers::Tier,
 };
 use studies::{
     files::study::{self, PRESETS},
-    run::{Prepared, Run, Shard},
+    run::{Prepared, Run, RunFolder, Scope, Shard},
 };
 
 use super::serve::ServerOptions;
@@ -43,7 +44,7 @@ impl Init {
 
 /// Where a study runs, and the options that override its settings.
 #[derive(Args)]
-struct StudyOptions {
+pub struct StudyOptions {
     /// The run folder [default: runs/NAME]
     #[arg(long, value_name = "RUN")]
     out: Option<PathBuf>,
@@ -57,7 +58,7 @@ struct StudyOptions {
 }
 
 impl StudyOptions {
-    fn prepare(self, name: &str) -> Result<Prepared> {
+    pub fn prepare(self, name: &str) -> Result<Prepared> {
         let mut study = study::read(name)?;
         study.model = self.model.over(study.model);
         study.chat = self.chat.over(study.chat);
@@ -100,7 +101,7 @@ impl Demo {
     pub fn run(self, json: bool) -> Result<()> {
         let prepared = self.study.prepare("demo")?;
         let root = prepared.root.clone();
-        let run = Run::start(prepared, None, &mut Stages::default())?;
+        let run = Run::start(prepared, Scope::default(), &mut Stages::default())?;
         if self.no_serve {
             return finish(run, json);
         }
@@ -123,6 +124,12 @@ pub struct RunStudy {
     /// Do every Nth unit from the Ith, counted from 0. A last run without --shard joins them
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
+    /// Stop after this stage
+    #[arg(long, value_name = "STAGE", value_parser = choice::<Stage>())]
+    until: Option<Stage>,
+    /// Only make the folder ready for shards, setting aside results that no longer hold
+    #[arg(long, conflicts_with_all = ["shard", "until"])]
+    set_up: bool,
     /// Print a rendered prompt and the memory and disk needed, and run nothing
     #[arg(long)]
     dry_run: bool,
@@ -136,7 +143,15 @@ impl RunStudy {
         if self.dry_run {
             return print_needs(&prepared, json);
         }
-        let run = Run::start(prepared, self.shard, &mut Stages::default())?;
+        let root = prepared.root.clone();
+        let run = Run::start(
+            prepared,
+            Scope { shard: self.shard, until: self.until },
+            &mut Stages::default(),
+        )?;
+        if self.set_up {
+            return report::print(&RunFolder::open(&root)?, json);
+        }
         let Some(Shard { index, count }) = self.shard else { return finish(run, json) };
         let folder = run.finish(&mut Stages::default())?;
         eprintln!(
@@ -207,7 +222,10 @@ impl Capture {
             activations: Some(activations),
             ..Study::default()
         };
-        finish(Run::start(prepare(study, false, &out)?, None, &mut Stages::default())?, json)
+        finish(
+            Run::start(prepare(study, false, &out)?, Scope::default(), &mut Stages::default())?,
+            json,
+        )
     }
 }
 

@@ -1,6 +1,11 @@
-//! The viewer's server: on loopback, with every run behind a token.
+//! The server: on loopback, with every run and the model behind a token.
 
-pub mod playground;
+mod arrays;
+pub mod live;
+mod openai;
+mod openapi;
+mod refusal;
+mod requests;
 mod runs;
 pub mod site;
 
@@ -14,17 +19,21 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use axum::{
-    Router,
-    extract::{Request, State},
+    Json, Router,
+    extract::{DefaultBodyLimit, Request, State},
     http::{HeaderValue, StatusCode, header},
     middleware::{self, Next},
     response::{IntoResponse, Response},
     routing::get,
+    serve::ListenerExt,
 };
 use subtle::ConstantTimeEq;
 use tempfile::NamedTempFile;
 
+use refusal::Refusal;
+
 const DEFAULT_PORT: u16 = 8421;
+const MAX_BODY: usize = 32 << 20;
 
 /// The page runs only its own code. It may fetch from anywhere, since `?run=` names any host.
 const POLICY: &str = "default-src 'none'; script-src 'self' 'wasm-unsafe-eval'; \
@@ -43,7 +52,7 @@ impl Server {
         runs: &[PathBuf],
         port: Option<u16>,
         token: Option<String>,
-        playground: Option<playground::Playground>,
+        live: Option<live::Live>,
     ) -> Result<Self> {
         let token = token.map_or_else(new_token, Ok)?;
         let fits_a_url = |c: char| c.is_ascii_alphanumeric() || "-._~".contains(c);
@@ -59,15 +68,31 @@ impl Server {
         listener.set_nonblocking(true)?;
         let url = format!("http://{}/?token={token}", listener.local_addr()?);
 
-        let api = runs::router(runs)
-            .merge(playground::router(playground))
-            .layer(middleware::from_fn_with_state(Arc::from(token), check_token));
+        let (live, guard) =
+            (live.map(Arc::new), middleware::from_fn_with_state(Arc::from(token), check_token));
+        let api = requests::router()
+            .with_state(live.clone())
+            .merge(runs::router(runs))
+            .route("/openapi.json", get(async || Json(openapi::description())));
         let app = Router::new()
-            .nest("/api", api)
+            .nest("/api", api.layer(guard.clone()))
+            .nest(
+                "/v1",
+                openai::router()
+                    .with_state(live)
+                    .layer(guard)
+                    .layer(middleware::map_response(openai::reword)),
+            )
             .fallback(get(site::file))
+            .layer(DefaultBodyLimit::max(MAX_BODY))
             .layer(middleware::map_response(harden));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let serve = async { axum::serve(tokio::net::TcpListener::from_std(listener)?, app).await };
+        let serve = async {
+            // A stream's small writes must not wait for the acknowledgement of the one before.
+            let listener = tokio::net::TcpListener::from_std(listener)?
+                .tap_io(|socket| _ = socket.set_nodelay(true));
+            axum::serve(listener, app).await
+        };
         Ok(Self { url, thread: thread::spawn(move || runtime.block_on(serve)), launch_page: None })
     }
 

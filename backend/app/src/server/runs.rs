@@ -10,7 +10,7 @@ use axum::{
     routing::get,
 };
 use shared::{api::Kept, manifest};
-use studies::run::RunFolder;
+use studies::run::{RunFolder, opinions, unique_name};
 use tower_http::services::ServeFile;
 
 type Runs = Arc<Vec<(String, PathBuf)>>;
@@ -19,10 +19,18 @@ pub fn router(folders: &[PathBuf]) -> Router {
     let mut runs: Vec<(String, PathBuf)> = Vec::new();
     for folder in folders {
         let folder = folder.canonicalize().unwrap_or(folder.clone());
-        let own = folder.file_name().unwrap_or_default().display().to_string();
-        let mut names = [own.clone()].into_iter().chain((2..).map(|n| format!("{own}-{n}")));
-        let name = names.find(|name| runs.iter().all(|(taken, _)| taken != name));
-        runs.extend(name.map(|name| (name, folder)));
+        let name = folder.file_name().unwrap_or_default().display().to_string();
+        let study = RunFolder::open(&folder).map(|run| run.manifest.study).unwrap_or_default();
+        let opinions = opinions::models(&study).into_iter().flat_map(|(own, _)| {
+            let root = folder.join(opinions::FOLDER).join(&own).canonicalize().ok();
+            Some((format!("{name}.{own}"), root.filter(|root| root.starts_with(&folder))?))
+        });
+        for (name, root) in [(name.clone(), folder.clone())].into_iter().chain(opinions) {
+            runs.push((
+                unique_name(&name, |name| runs.iter().any(|(taken, _)| taken == name)),
+                root,
+            ));
+        }
     }
     Router::new()
         .route("/runs", get(names))

@@ -90,6 +90,11 @@ impl Checkpoint {
         Tensors::open(&self.source)
     }
 
+    /// Brings the weights onto this machine without loading them.
+    pub fn fetch_weights(&self) -> Result<()> {
+        self.tensors().map(drop)
+    }
+
     /// What identifies these very weights: the hub's commit, or a hash of a folder's files.
     pub fn revision(&self) -> Result<String> {
         if let Some(commit) = self.source.commit() {

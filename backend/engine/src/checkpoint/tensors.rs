@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
     ops::Range,
-    path::{Path, PathBuf},
+    path::{Component, Path, PathBuf},
 };
 
 use half::{bf16, f16};
@@ -16,7 +16,7 @@ use shared::study::Dtype;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::source::{Source, WEIGHTS, WEIGHTS_INDEX};
-use crate::{Error, Result};
+use crate::{Error, Result, error::require};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Precision {
@@ -116,7 +116,16 @@ pub fn files(source: &Source) -> Result<Vec<PathBuf>> {
     match source.json::<Index>(WEIGHTS_INDEX)? {
         Some(index) => {
             let shards = BTreeSet::from_iter(index.weight_map.values());
-            shards.into_iter().map(|shard| source.require(shard)).collect()
+            let fetch = |shard: &String| {
+                let is_inside =
+                    Path::new(shard).components().all(|part| matches!(part, Component::Normal(_)));
+                require!(
+                    is_inside,
+                    "{WEIGHTS_INDEX} names {shard}, which is outside the model's folder"
+                );
+                source.require(shard)
+            };
+            shards.into_iter().map(fetch).collect()
         }
         None => Ok(vec![source.require(WEIGHTS)?]),
     }
@@ -126,11 +135,24 @@ impl Tensors {
     pub(super) fn open(source: &Source) -> Result<Self> {
         let (mut entries, mut folder) = (BTreeMap::new(), PathBuf::new());
         for file in files(source)? {
-            let (header, metadata) = SafeTensors::read_metadata(&map(&file, None)?)
-                .map_err(|error| Error::damaged(&file, error))?;
+            let bytes = map(&file, None)?;
+            if bytes.starts_with(b"version https://git-lfs") {
+                return Err(Error::Invalid(format!(
+                    "{} only stands for the weights: run `git lfs pull`",
+                    file.display()
+                )));
+            }
+            let (header, metadata) =
+                SafeTensors::read_metadata(&bytes).map_err(|error| Error::damaged(&file, error))?;
             for (name, info) in metadata.tensors() {
-                let data_start = size_of::<u64>() + header;
-                entries.insert(name, Entry { file: file.clone(), data_start, info: info.clone() });
+                let entry = Entry {
+                    file: file.clone(),
+                    data_start: size_of::<u64>() + header,
+                    info: info.clone(),
+                };
+                if entries.insert(name.clone(), entry).is_some() {
+                    return Err(Error::damaged(&file, format!("another shard has {name} too")));
+                }
             }
             folder = file.with_file_name("");
         }

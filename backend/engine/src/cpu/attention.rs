@@ -268,12 +268,13 @@ mod tests {
             vocab: 1,
             context: length,
         };
-        let mut step = Step { pages: vec![3, 0, 2], ..Step::new(Section::Core) };
+        let mut step = Step { pages: vec![3, 0, 2], ..Step::new(Section::Core, 0..1) };
         step.rows.extend((0..length).map(|position| Row {
             position,
             table: 0,
             from: 0,
             to: 0,
+            origin: 0,
             damping: 1.0,
         }));
         let mut qkv = Buffer::new(length, 10 * head_dim);

@@ -58,7 +58,7 @@ impl Matrix {
         let x = Rows { values: x.all(), count: rows, stride: x.stride };
         let values = &Disjoint::new(out.all_mut());
         let size = self.inputs * panel;
-        let together = if rows <= 3 { 4 } else { panel.div_ceil(16) };
+        let together = if rows <= 2 { 4 } else { panel.div_ceil(16) };
         let per_task =
             (TASK_BYTES / (size * self.precision.bytes())).max(1).next_multiple_of(together);
         threads::each(self.panels.div_ceil(per_task), |task| {

@@ -58,6 +58,11 @@ impl Kernels for Cpu {
 
     const IS_ASYNCHRONOUS: bool = false;
 
+    /// A thread's arithmetic keeps up with its reading for about a row per four lanes.
+    fn rows_per_read(&self) -> usize {
+        (rayon::current_num_threads() * Isa::best().panel() / 8).min(16)
+    }
+
     fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
         threads::enter(work)
     }
@@ -102,7 +107,7 @@ impl Kernels for Cpu {
 
     fn damp(&self, step: &Step, states: &Buffer, h: &mut Buffer) {
         for (index, row) in step.rows.iter().enumerate().filter(|(_, row)| row.damping != 1.0) {
-            for (h, start) in h.row_mut(index).iter_mut().zip(states.row(row.from)) {
+            for (h, start) in h.row_mut(index).iter_mut().zip(states.row(row.origin)) {
                 *h = start + row.damping * (*h - start);
             }
         }
@@ -193,13 +198,6 @@ impl Kernels for Cpu {
                 Action::Copy { to } => readings[to..][..h.len()].copy_from_slice(h),
                 Action::Norm { to } => readings[to] = math::dot(h, h).sqrt(),
                 Action::Project { v, bias, to } => readings[to] = math::dot(h, operand(v)) + bias,
-                Action::Pick { v, count, to } => {
-                    let indices = &operands.row(0)[v..][..count];
-                    readings[to..]
-                        .iter_mut()
-                        .zip(indices)
-                        .for_each(|(x, &index)| *x = h[index as usize]);
-                }
                 Action::Stash { slot } => final_norm.apply(h, states.row_mut(slot)),
             }
         });

@@ -10,8 +10,8 @@ use super::{
 
 /// Rows that share one read of a panel.
 const TILE_ROWS: usize = 6;
-/// How far ahead of its reading a panel is prefetched, in bytes.
-const AHEAD: usize = 512;
+/// The bytes that are prefetched ahead of the reading, over all the panels of a tile.
+const AHEAD: usize = 4096;
 
 /// `count` panels of `depth` rows each, which start `stride` values apart.
 #[derive(Clone, Copy)]
@@ -64,10 +64,11 @@ unsafe fn tiles<S: Lanes, E: Stored>(simd: S, x: Rows, panels: Panels<E>, out: O
             match (rows, S::REGISTER_COUNT >= 32) {
                 (1, _) => strip::<S, E, 1, 4>(simd, x, row, panels, out),
                 (2, _) => strip::<S, E, 2, 2>(simd, x, row, panels, out),
-                (3, _) => strip::<S, E, 3, 2>(simd, x, row, panels, out),
+                (3, true) => strip::<S, E, 3, 2>(simd, x, row, panels, out),
                 (4, true) => strip::<S, E, 4, 2>(simd, x, row, panels, out),
                 (5, true) => strip::<S, E, 5, 2>(simd, x, row, panels, out),
                 (_, true) => strip::<S, E, 6, 2>(simd, x, row, panels, out),
+                (3, false) => strip::<S, E, 3, 1>(simd, x, row, panels, out),
                 (4, false) => strip::<S, E, 4, 1>(simd, x, row, panels, out),
                 (5, false) => strip::<S, E, 5, 1>(simd, x, row, panels, out),
                 (_, false) => strip::<S, E, 6, 1>(simd, x, row, panels, out),
@@ -129,7 +130,7 @@ unsafe fn tile<S: Lanes, E: Stored, const R: usize, const P: usize>(
         for k in 0..panels.depth {
             for p in 0..P {
                 let at = weights.add(p * panels.stride + k * width);
-                simd.prefetch(at.wrapping_byte_add(AHEAD));
+                simd.prefetch(at.wrapping_byte_add(AHEAD / P));
                 let [low, high] = E::load(simd, at);
                 for r in 0..R {
                     let input = simd.splat_f32s(*inputs.add(r * x.stride + k));

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// The most rows that the skinny matmul takes, where there is a wide one.
-const SKINNY_ROWS: usize = 16;
+pub const SKINNY_ROWS: usize = 16;
 /// Slabs start at multiples of this many outputs, which keeps bindings aligned.
 const SLAB_STEP: usize = 256;
 

@@ -29,6 +29,8 @@ use kernels::{THREADS, hook, logits};
 use launch::Kernel;
 pub use launch::cuda_sources;
 use matrix::Matrix;
+#[cfg(unix)]
+pub use nvidia::toolkit_from_wheels;
 use queue::{Queue, Word, words};
 
 type Buffer = crate::kernels::Buffer<Gpu>;
@@ -196,6 +198,11 @@ impl Kernels for Gpu {
 
     const IS_ASYNCHRONOUS: bool = true;
 
+    /// More would take the wide matmul, whose sums differ from plain decoding's in their last bits.
+    fn rows_per_read(&self) -> usize {
+        matrix::SKINNY_ROWS
+    }
+
     fn buffer(&self, capacity: usize, width: usize) -> Buffer {
         self.queue.borrow_mut().forget_graphs();
         let stride = width.next_multiple_of(PAD);
@@ -273,7 +280,7 @@ impl Kernels for Gpu {
         self.blend(
             states,
             h,
-            step.rows.iter().enumerate().map(|(index, row)| (row.from, index, row.damping)),
+            step.rows.iter().enumerate().map(|(index, row)| (row.origin, index, row.damping)),
         );
     }
 

@@ -1,10 +1,44 @@
 //! What CUDA needs at run time: a driver, NVRTC and its headers. CubeCL panics without them.
 
+use std::{env, fs, path::PathBuf};
+
 use cubecl::cuda::install::cuda_path;
 use cudarc::{driver, nvrtc};
 
-const REMEDY: &str =
-    "Install the CUDA toolkit, or set CUDA_PATH to a folder with its `include` and `lib`";
+const REMEDY: &str = "Install the CUDA toolkit or looplens's `cuda12` or `cuda13` extra, or set CUDA_PATH to a folder with an `include` and a `lib`";
+
+/// For a machine with no toolkit: a folder that does for `CUDA_PATH`, made of links into NVIDIA's
+/// wheels in the Python environment that holds this program.
+#[cfg(unix)]
+pub fn toolkit_from_wheels() -> Option<PathBuf> {
+    if cuda_path().is_some() {
+        return None;
+    }
+    let prefix = env::current_exe().ok()?.parent()?.parent()?.to_owned();
+    let find = |pattern: &str| {
+        let within = glob::Pattern::escape(&prefix.to_string_lossy());
+        glob::glob(&format!("{within}/lib/python3*/*-packages/nvidia/{pattern}"))
+            .into_iter()
+            .flatten()
+            .flatten()
+    };
+    let nvrtc = find("*/lib/libnvrtc.so.*").next()?;
+    // CUDA 13's wheels share one folder, and CUDA 12's have one each.
+    let own = nvrtc.parent()?.parent()?;
+    if !own.ends_with("cuda_nvrtc") {
+        return Some(own.into());
+    }
+    let files: Vec<_> = find("cuda_nvrtc/lib/*").chain(find("cuda_*/include/*")).collect();
+    let toolkit = super::adapter::cache_folder()?
+        .join(format!("cuda-{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{files:?}").as_bytes())));
+    for file in &files {
+        let folder = toolkit.join(file.parent()?.file_name()?);
+        // A link that is there already is the same link.
+        let _ = fs::create_dir_all(&folder)
+            .and(std::os::unix::fs::symlink(file, folder.join(file.file_name()?)));
+    }
+    Some(toolkit)
+}
 
 pub fn has_card() -> Result<(), String> {
     // SAFETY: this only tries to load the driver's library.

@@ -2,20 +2,23 @@
 
 use looplens_engine::Error;
 use proptest::{prelude::*, test_runner::RngSeed};
-use shared::request::{Change, Edit, Sampling, Start, Stop};
+use shared::{
+    request::{Change, Edit, Sampling, Start, Stop},
+    site::Loop,
+};
 
 use super::*;
 
-fn tokens(count: usize) -> Vec<u32> {
+pub fn tokens(count: usize) -> Vec<u32> {
     (0..count as u32).map(|i| (i * i + 7 * count as u32) % 384).collect()
 }
 
-fn edit(site: &str, positions: Spans, change: Change) -> Edit {
+pub fn edit(site: &str, positions: Spans, change: Change) -> Edit {
     Edit { site: site.parse().unwrap(), positions, change }
 }
 
 /// Samples, steers its last prompt token and reads, each in a way of its own.
-fn busy(unit: usize, prompt: usize, reply: usize, loops: usize) -> Request {
+pub fn busy(unit: usize, prompt: usize, reply: usize, loops: usize) -> Request {
     let push = Change::AddScaled((0..64).map(|i| ((i + unit) as f32).sin() / 20.0).collect());
     let sampling =
         Sampling { temperature: 1.0, top_p: 0.9, unit: unit as u64, ..Sampling::greedy(reply) };
@@ -28,7 +31,7 @@ fn busy(unit: usize, prompt: usize, reply: usize, loops: usize) -> Request {
             tap("resid.1", Read::Readout { top: 2 }),
         ],
         sampling: (reply > 0).then_some(sampling),
-        start: None,
+        ..Request::default()
     }
 }
 
@@ -76,28 +79,59 @@ fn on_a_gpu_different_edits_per_row_replay_one_graph() {
 }
 
 #[test]
-fn a_fork_runs_only_its_own_loops_and_equals_a_whole_run() {
+fn forks_at_every_depth_share_a_batch_and_equal_whole_runs() {
     for device in [Device::Cpu, Device::Wgpu] {
         let (_, mut engine) = load(&ModelSettings { device, cache_tokens: Some(256), ..tiny() });
-        let plain = Request {
-            tokens: tokens(9),
-            taps: vec![tap("resid.0@3", Read::Values)],
-            ..Request::default()
+        let mut states = |layer: usize| -> Arc<[f32]> {
+            let taps = vec![tap(&format!("resid.{layer}@3"), Read::Values)];
+            let readings =
+                run(&mut engine, Request { tokens: tokens(4), taps, ..Request::default() })
+                    .readings;
+            readings.iter().flat_map(|reading| reading.numbers()).copied().collect()
         };
-        let states = run(&mut engine, plain.clone())
-            .readings
-            .iter()
-            .flat_map(|r| r.numbers())
-            .copied()
-            .collect();
-        let edits = vec![edit("resid.1@3", Spans::all(), Change::Add(vec![0.5; 64]))];
-        let whole =
-            Request { edits, taps: vec![tap("logits@4", Read::Logits(vec![383, 0, 7]))], ..plain };
-        let (expected, before) = (run(&mut engine, whole.clone()), engine.core_rows());
-        let start = Some(Start { in_loop: shared::site::Loop::from_index(2), states });
-        assert_eq!(run(&mut engine, Request { start, ..whole }), expected);
-        assert_eq!(engine.core_rows() - before, 2 * 9);
+        let start = |layer| Start {
+            in_loop: Loop::from_index(2),
+            layer,
+            states: states(layer),
+            loop_input: states(0),
+        };
+        let starts = [0, 1, 2, 3].map(start);
+        let whole = [0, 1, 2, 3].map(|layer| Request {
+            tokens: tokens(4),
+            edits: vec![edit(
+                &format!("resid.{layer}@3"),
+                Spans::all(),
+                Change::Add(vec![0.5; 64]),
+            )],
+            taps: vec![tap("logits@4", Read::Logits(vec![383, 0, 7]))],
+            ..Request::default()
+        });
+        let (expected, before) = (engine.run(whole.clone()).unwrap(), engine.tally.core_rows);
+        let forks = whole
+            .into_iter()
+            .zip(starts)
+            .map(|(whole, start)| Request { start: Some(start), ..whole });
+        assert_eq!(engine.run(forks).unwrap(), expected);
+        // Each has the last loop, and 3, 2, 1 or 0 of the three layers of the one before.
+        assert_eq!((engine.tally.core_rows - before).round(), 4.0 * 6.0);
     }
+}
+
+#[test]
+fn requests_that_open_alike_compute_their_opening_once() {
+    let (_, mut engine) = load(&tiny());
+    let request = |unit: u32| Request {
+        tokens: [tokens(100), vec![unit; 3]].concat(),
+        // The last is edited within its second page, so it can share only its first.
+        edits: Vec::from_iter((unit == 4).then(|| edit("v.0", (40..41).into(), Change::Zero))),
+        taps: vec![Tap { positions: Spans::starting_at(99), ..tap("resid.2", Read::Values) }],
+        sampling: Some(Sampling::greedy(1)),
+        ..Request::default()
+    };
+    let alone = Vec::from_iter((0..5).map(|unit| run(&mut engine, request(unit))));
+    let before = engine.tally.core_rows;
+    assert_eq!(engine.run((0..5).map(request)).unwrap(), alone);
+    assert_eq!(engine.tally.core_rows - before, 4.0 * f64::from(103 + 3 * 7 + 71));
 }
 
 #[test]
@@ -192,4 +226,25 @@ fn a_request_that_can_never_fit_is_refused() {
         engine.run([busy(0, 60, 10, 4)]),
         Err(Error::PastCache { tokens: 69, fits: 64 })
     ));
+}
+
+#[test]
+fn one_request_s_overflow_leaves_the_others_running() {
+    let (_, mut engine) = load(&ModelSettings { dtype: Dtype::F16, ..tiny() });
+    let huge = edit("v.0", Spans::starting_at(6), Change::Replace(vec![1e6; 64]));
+    let requests = [Request { edits: vec![huge], ..busy(0, 5, 9, 4) }, busy(1, 5, 9, 4)];
+    let (mut tokens, mut failed) = (Vec::new(), Vec::new());
+    let ended = engine.stream_unless(
+        requests,
+        |_| false,
+        |id, update| {
+            update.map_or_else(
+                |_| failed.push(id),
+                |update| tokens.extend(update.token.filter(|_| id == 1)),
+            );
+            Ok::<_, Error>(())
+        },
+    );
+    assert!(ended.is_ok() && failed == [0]);
+    assert_eq!(tokens, run(&mut engine, busy(1, 5, 9, 4)).tokens);
 }

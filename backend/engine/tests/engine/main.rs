@@ -3,6 +3,7 @@
 mod invariants;
 mod ouro;
 mod smollm2;
+mod wavefront;
 
 use std::{path::PathBuf, sync::Arc};
 

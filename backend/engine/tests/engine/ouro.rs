@@ -90,6 +90,16 @@ fn greedy_runs() {
 }
 
 #[test]
+fn the_exit_gate_and_its_threshold() {
+    let (json, (_, mut engine)) = (reference_json("ouro-tiny/expected.json"), load(&tiny()));
+    let sampling = Some(Sampling { exit_threshold: Some(0.5), ..Sampling::greedy(32) });
+    assert_eq!(
+        run(&mut engine, Request { sampling, ..prompt() }).tokens,
+        parse::<Vec<u32>>(&json["greedy_threshold"])
+    );
+}
+
+#[test]
 fn sixteen_bits_drift_no_more_than_the_original() {
     for (dtype, drift) in [(Dtype::F16, 0.06), (Dtype::Bf16, 0.44)] {
         let (_, mut engine) = load(&ModelSettings { dtype, ..tiny() });

@@ -153,6 +153,10 @@ impl Experiment for Activations {
         Some(self.source)
     }
 
+    fn follows_its_input(&self) -> bool {
+        true
+    }
+
     fn settings(&self) -> Value {
         json!([self.sites, self.settings.positions, self.settings.store, self.settings.max_tokens])
     }

@@ -2,7 +2,9 @@
 
 pub(crate) mod activations;
 pub(crate) mod detection;
+mod dynamics;
 pub(crate) mod evals;
+mod fork;
 pub mod lens;
 pub(crate) mod probes;
 pub(crate) mod steering;
@@ -11,7 +13,13 @@ pub(crate) mod vectors;
 
 use engine::Checkpoint;
 use serde_json::Value;
-use shared::{geometry::Geometry, manifest::Stage, request::Request, study::Study};
+use shared::{
+    geometry::Geometry,
+    manifest::Stage,
+    request::Request,
+    results::evals::{Question, Sequence},
+    study::Study,
+};
 
 use crate::{Error, Result, error::require, files::bank::Library, run::Lab};
 
@@ -28,9 +36,10 @@ pub(crate) trait Experiment {
 
     fn units(&self) -> usize;
 
-    /// Whether a unit needs nothing but the same unit of its input.
-    fn is_shardable(&self) -> bool {
-        true
+    /// Whether a unit needs nothing but the same unit of its input, so that a shard can do it before
+    /// the input is joined.
+    fn follows_its_input(&self) -> bool {
+        false
     }
 
     /// The most that its files may take.
@@ -65,9 +74,21 @@ pub(crate) struct Outline {
     pub prompt: usize,
     /// The most tokens that may yet be generated.
     pub unwritten: usize,
+    pub question: Question,
+    pub bank: usize,
 }
 
 impl Outline {
+    pub fn of(sequence: &Sequence, unwritten: usize) -> Self {
+        Self {
+            tokens: sequence.tokens(),
+            prompt: sequence.prompt_ids.len(),
+            unwritten,
+            question: sequence.question.clone(),
+            bank: sequence.bank,
+        }
+    }
+
     pub fn longest(&self) -> usize {
         self.tokens.len() + self.unwritten
     }
@@ -90,6 +111,12 @@ pub(crate) fn of(
     model: &Geometry,
     library: &mut Library,
 ) -> Result<Vec<Box<dyn Experiment>>> {
+    let reads_text = study.activations.is_some()
+        || study.lens.is_some()
+        || study.convergence.is_some()
+        || study.exit_gate.is_some()
+        || study.attention.is_some()
+        || study.answer_lens.is_some();
     let mut experiments: Vec<Box<dyn Experiment>> = match (&study.text, &study.evals) {
         (Some(text), None) => {
             vec![Box::new(text::Given(text::read(text, &study.chat, checkpoint, model)?))]
@@ -97,14 +124,12 @@ pub(crate) fn of(
         (None, Some(evals)) => {
             vec![Box::new(evals::Evals::new(evals, study, checkpoint, model, library)?)]
         }
-        (None, None)
-            if study.steering.is_some() && study.activations.is_none() && study.lens.is_none() =>
-        {
+        (None, None) if !reads_text && (study.steering.is_some() || !study.patching.is_empty()) => {
             Vec::new()
         }
         _ => {
             return Err(Error::Invalid(
-                "a study needs either an [evals] or a [text] table, unless it only steers".into(),
+                "a study needs either an [evals] or a [text] table, unless it only steers or patches".into(),
             ));
         }
     };
@@ -120,12 +145,14 @@ pub(crate) fn of(
         study.probes.is_none() || study.activations.is_some(),
         "[probes] needs an [activations] table"
     );
+    let mut recorded = Vec::new();
     if let Some(settings) = &study.activations {
         let activations = activations::Activations::new(settings, &context)?;
         let probes = study
             .probes
             .as_ref()
             .map(|settings| probes::Probes::new(settings, &activations.sites, &context));
+        recorded.clone_from(&activations.sites);
         experiments.push(Box::new(activations));
         experiments.extend(probes.transpose()?.flatten().map(|probes| Box::new(probes) as _));
     }
@@ -141,5 +168,6 @@ pub(crate) fn of(
                 .push(Box::new(detection::SelfDetection::new(settings, &vectors, &context)?));
         }
     }
+    experiments.extend(dynamics::of(&context, &recorded)?);
     Ok(experiments)
 }

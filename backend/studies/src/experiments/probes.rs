@@ -91,10 +91,6 @@ impl Experiment for Probes {
         self.sites.len()
     }
 
-    fn is_shardable(&self) -> bool {
-        false
-    }
-
     fn bytes(&self) -> u64 {
         (self.sites.len() as u64) << 18
     }
@@ -106,8 +102,7 @@ impl Experiment for Probes {
             let site = self.sites[unit];
             let path = lab.desk.folder.root.join(array_path(site));
             let file = arrays::map(&path)?;
-            // A manifest that cannot be saved fails the stage just below, so a tick need not.
-            let mut tick = |_| drop(lab.desk.advance(0.0, 1, "iterations"));
+            let mut tick = |_| lab.desk.tick();
             let array = Array::parse(&file).at(&path)?;
             let Trained { probe, result, predictions, .. } =
                 Trial::of_loops(&array, &tokens, &self.settings, self.seed)

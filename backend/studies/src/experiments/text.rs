@@ -114,9 +114,7 @@ impl Experiment for Given {
     }
 
     fn outlines(&self) -> Vec<Outline> {
-        let outline =
-            |s: &Sequence| Outline { tokens: s.tokens(), prompt: s.prompt_ids.len(), unwritten: 0 };
-        self.0.iter().map(outline).collect()
+        self.0.iter().map(|sequence| Outline::of(sequence, 0)).collect()
     }
 
     fn work(&self, lab: &mut Lab, units: &[usize]) -> Result<()> {

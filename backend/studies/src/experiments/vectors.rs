@@ -207,10 +207,7 @@ impl Experiment for Vectors {
 pub(crate) fn store(desk: &mut Desk, directions: &[Direction]) -> Result<ConceptVectors> {
     for Direction { concept, site, vector, norm, .. } in directions {
         let path = vector_path(concept, *site);
-        desk.write(
-            &path,
-            &[&npy::header::<f32>(&[vector.len()]), bytemuck::cast_slice(vector)].concat(),
-        )?;
+        desk.write(&path, &npy::file(&[vector.len()], vector))?;
         // An import may not know the norm.
         if *norm > 0.0 {
             desk.write_json(

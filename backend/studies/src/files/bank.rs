@@ -31,6 +31,8 @@ const MBPP_TEST: std::ops::RangeInclusive<u32> = 11..=510;
 
 const TEXT: &[&str] = &["question", "prompt", "text", "problem"];
 
+pub(super) const ID: &[&str] = &["id", "task_id"];
+
 /// Whether a source is a name, and not a path.
 pub fn is_named(source: &str) -> bool {
     BUILT_IN.iter().any(|(name, _)| *name == source)
@@ -90,7 +92,13 @@ pub fn prompts(source: &str) -> Result<Vec<Question>> {
 fn questions(path: &Path, is_graded: bool) -> Result<Vec<Question>> {
     let records = match BUILT_IN.iter().find(|(name, _)| Path::new(name) == path) {
         Some((_, lines)) => table::parse(&path.with_extension("jsonl"), lines, TEXT)?,
-        None => table::read(path, TEXT)?,
+        None => {
+            super::require_file(
+                path,
+                BUILT_IN.map(|(name, _)| name).into_iter().chain(PUBLISHED.map(|(name, ..)| name)),
+            )?;
+            table::read(path, TEXT)?
+        }
     };
     let (mut questions, mut ids) = (Vec::<Question>::new(), HashSet::new());
     let mut without_task = None;
@@ -123,7 +131,7 @@ fn questions(path: &Path, is_graded: bool) -> Result<Vec<Question>> {
 fn question(mut record: Record, index: usize, is_graded: bool) -> Result<Question, String> {
     let mut text =
         record.take_text(TEXT).ok_or(format!("it has no text under {}", TEXT.join(" or ")))?;
-    let id = record.take_text(&["id", "task_id"]).unwrap_or(index.to_string());
+    let id = record.take_text(ID).unwrap_or(index.to_string());
     let task = if is_graded { task(&mut record)? } else { None };
     if let Some(Task::Code { test_list, .. }) = &task {
         // The asserts also tell the model what to call its function.
@@ -145,6 +153,11 @@ pub fn task(record: &mut Record) -> Result<Option<Task>, String> {
         };
     }
     let Some(answer) = record.take_text(&["gold", "answer"]) else { return Ok(None) };
+    if record.may_have_decimal_commas && answer.contains(',') {
+        return Err(format!(
+            "the comma in `{answer}` may stand for decimals or for thousands. Write 1.25 or 1250"
+        ));
+    }
     number::gold(&answer)?;
     Ok(Some(Task::Math { gold: answer.rsplit("####").next().unwrap_or_default().trim().into() }))
 }

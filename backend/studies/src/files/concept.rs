@@ -6,7 +6,7 @@ use engine::Checkpoint;
 use serde::{Deserialize, Serialize};
 use shared::study::ChatSettings;
 
-use super::{read_text, study::parse};
+use super::{read_text, require_file, study::parse};
 use crate::{Error, Result};
 
 const BUILT_IN: [(&str, &str); 6] = [
@@ -48,10 +48,10 @@ pub fn is_built_in(source: &str) -> bool {
 impl Concept {
     pub fn read(source: &str, checkpoint: &Checkpoint) -> Result<Self> {
         let path = Path::new(source);
-        let text = BUILT_IN
-            .iter()
-            .find(|(name, _)| *name == source)
-            .map_or_else(|| read_text(path), |(_, text)| Ok((*text).into()))?;
+        let text = BUILT_IN.iter().find(|(name, _)| *name == source).map_or_else(
+            || require_file(path, BUILT_IN.map(|(name, _)| name)).and_then(|()| read_text(path)),
+            |(_, text)| Ok((*text).into()),
+        )?;
         let file: ConceptFile = parse(path, &text)?;
         let needs_words = file.pairs.is_empty() || !file.test_frames.is_empty();
         for (name, list) in [("positive", &file.positive), ("negative", &file.negative)] {

@@ -3,12 +3,21 @@
 pub mod arrays;
 pub mod bank;
 pub(crate) mod concept;
+pub(crate) mod labels;
+mod spelling;
 pub mod study;
 pub mod table;
 
 use std::path::Path;
 
 use crate::{Error, Result, error::At};
+
+/// Refuses a source that is no file, with the built-in name that it resembles.
+fn require_file<'a>(path: &Path, built_in: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let hint =
+        || spelling::suggestion(&path.file_name().unwrap_or_default().to_string_lossy(), built_in);
+    path.metadata().map(drop).map_err(|error| Error::file(path, format!("{error}{}", hint())))
+}
 
 /// UTF-8, or what a byte-order mark says, with every kind of line end made `\n`.
 pub fn read_text(path: &Path) -> Result<String> {

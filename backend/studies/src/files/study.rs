@@ -4,7 +4,7 @@ use std::path::{self, Path};
 
 use shared::study::{Study, TextSettings};
 
-use super::{bank, concept, read_text};
+use super::{bank, concept, read_text, spelling};
 use crate::{Error, Result, error::At};
 
 pub const PRESETS: [(&str, &str); 2] = [
@@ -37,15 +37,20 @@ pub fn read(name: &str) -> Result<Study> {
 
 /// Makes a study's relative paths start from `folder`, so that it can be run from anywhere.
 pub fn anchor(study: &mut Study, folder: &Path) {
-    let model_is_local = folder.join(&study.model.id).is_dir() && !study.model.id.is_empty();
-    for path in paths(study, model_is_local) {
+    for path in paths(study, |id| !id.is_empty() && folder.join(id).is_dir()) {
         *path = folder.join(&*path).display().to_string();
     }
 }
 
-/// Every setting that names a file or a folder.
-pub(crate) fn paths(study: &mut Study, model_is_local: bool) -> Vec<&mut String> {
-    let mut paths = Vec::from_iter(model_is_local.then_some(&mut study.model.id));
+/// Every setting that names a file or a folder. `is_local` tells a model's folder from a hub id.
+pub(crate) fn paths(study: &mut Study, is_local: impl Fn(&str) -> bool) -> Vec<&mut String> {
+    let others = study.second_opinion.iter_mut().flat_map(|opinion| &mut opinion.models);
+    let models = others.chain([&mut study.model]).map(|model| &mut model.id);
+    let mut paths = Vec::from_iter(models.filter(|id| is_local(id)));
+    paths.extend(study.label_probes.iter_mut().flat_map(|probes| &mut probes.file));
+    paths.extend(
+        study.answer_lens.iter_mut().flat_map(|lens| &mut lens.edits).map(|edit| &mut edit.vector),
+    );
     if let Some(TextSettings::Prompts(path) | TextSettings::From(path)) = &mut study.text {
         paths.push(path);
     }
@@ -73,17 +78,14 @@ pub fn to_toml(study: &Study) -> Result<String> {
 
 pub(super) fn parse<T: serde::de::DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
     toml::from_str(text).map_err(|error| {
-        let line = 1 + text[..error.span().map_or(0, |span| span.start)].matches('\n').count();
-        Error::line(path, line, with_suggestion(error.message()))
+        let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count();
+        // serde words a misspelling as: unknown field `a`, expected one of `b`, `c`.
+        let mut names = error.message().split('`').skip(1).step_by(2);
+        let hint = match names.next().filter(|_| error.message().starts_with("unknown")) {
+            Some(wrong) => spelling::suggestion(wrong, names),
+            None if text.parse::<toml::Table>().is_ok() => String::new(),
+            None => spelling::cause(text.lines().nth(line).unwrap_or_default()).into(),
+        };
+        Error::line(path, line + 1, format!("{}{hint}", error.message()))
     })
-}
-
-/// serde words a misspelling as: unknown field `a`, expected one of `b`, `c`.
-fn with_suggestion(message: &str) -> String {
-    let mut names = message.split('`').skip(1).step_by(2);
-    let closest = names.next().filter(|_| message.starts_with("unknown")).and_then(|wrong| {
-        let scored = names.map(|name| (strsim::jaro_winkler(&wrong.to_lowercase(), name), name));
-        scored.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(similarity, _)| *similarity > 0.8)
-    });
-    closest.map_or(message.into(), |(_, name)| format!("{message}. Did you mean `{name}`?"))
 }

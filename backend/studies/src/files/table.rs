@@ -1,21 +1,25 @@
 //! Records from JSON Lines, a JSON list, CSV, Parquet or plain text, chosen by the file's extension.
 
-use std::path::Path;
+use std::{cmp::Reverse, path::Path};
 
 use parquet::{file::reader::SerializedFileReader, record::Row};
 use regex::Regex;
 use serde_json::{Map, Value, value::RawValue};
 
-use super::read_text;
+use super::{read_text, spelling};
 use crate::{Error, Result, error::At};
 
 /// How far down a spreadsheet its header may be.
 const TITLE_ROWS: usize = 20;
+/// Columns that help to tell a header from a title.
+const USUAL: &[&str] = &["id", "task_id", "answer", "gold", "tests", "test_list"];
 
 pub struct Record {
     pub line: usize,
     /// Names are trimmed and in lower case.
     pub fields: Map<String, Value>,
+    /// Spreadsheets put semicolons between cells where the comma is the decimal sign.
+    pub may_have_decimal_commas: bool,
 }
 
 impl Record {
@@ -31,7 +35,7 @@ impl Record {
                 return Err(Error::line(path, line, format!("two fields are named `{name}`")));
             }
         }
-        Ok(Self { line, fields })
+        Ok(Self { line, fields, may_have_decimal_commas: false })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -74,15 +78,21 @@ pub(super) fn parse(path: &Path, text: &str, main: &[&str]) -> Result<Vec<Record
         Ok(Value::Object(fields)) => Record::new(path, line, fields),
         Ok(text @ Value::String(_)) => Record::new(path, line, [(main[0].into(), text)]),
         Ok(_) => Err(Error::line(path, line, "expected a JSON object or string")),
-        Err(error) => {
-            Err(Error::line(path, line, format!("this is not JSON (column {})", error.column())))
-        }
+        Err(error) => Err(Error::line(
+            path,
+            line,
+            format!("this is not JSON (column {}){}", error.column(), spelling::cause(json)),
+        )),
     };
     let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     match extension.as_str() {
         "json" | "jsonl" | "ndjson" if text.trim_start().starts_with('[') => {
-            let items: Vec<&RawValue> = serde_json::from_str(text)
-                .map_err(|error| Error::line(path, error.line(), error))?;
+            let items: Vec<&RawValue> = serde_json::from_str(text).map_err(|error| {
+                let cause = spelling::cause(
+                    text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default(),
+                );
+                Error::line(path, error.line(), format!("{error}{cause}"))
+            })?;
             let breaks: Vec<_> =
                 text.match_indices('\n').map(|(at, _)| text.as_ptr().addr() + at).collect();
             let line_of = |item: &str| 1 + breaks.partition_point(|&at| at < item.as_ptr().addr());
@@ -90,31 +100,46 @@ pub(super) fn parse(path: &Path, text: &str, main: &[&str]) -> Result<Vec<Record
         }
         "json" | "jsonl" | "ndjson" => lines.map(from_json).collect(),
         "csv" | "tsv" => spreadsheet(path, text, main),
+        // Excel saves a table as text with tabs.
+        _ if lines.clone().take(1).any(|(_, first)| {
+            first.contains('\t') && first.split('\t').any(|cell| is_named(cell, main))
+        }) =>
+        {
+            spreadsheet(path, text, main)
+        }
         _ => lines
             .map(|(line, text)| Record::new(path, line, [(main[0].into(), text.into())]))
             .collect(),
     }
 }
 
-/// The header is the first row with a cell named in `main`, under any usual delimiter.
+fn is_named(cell: &str, names: &[&str]) -> bool {
+    names.contains(&&*cell.trim().to_lowercase())
+}
+
+/// The header is the first row with a cell named in `main`, under any usual delimiter. A title may
+/// have such a cell too, and gives way to a row with more of the usual names.
 fn spreadsheet(path: &Path, text: &str, main: &[&str]) -> Result<Vec<Record>> {
     let rows = |delimiter| {
         let mut reader = csv::ReaderBuilder::new();
         reader.has_headers(false).flexible(true).delimiter(delimiter);
         reader.from_reader(text.as_bytes()).into_records().flatten()
     };
-    let is_header = |row: &csv::StringRecord| {
-        row.iter().any(|cell| main.contains(&&*cell.trim().to_lowercase()))
-    };
-    let headers = b",;\t|".iter().filter_map(|&delimiter| {
-        let (index, header) =
-            rows(delimiter).take(TITLE_ROWS).enumerate().find(|(_, row)| is_header(row))?;
-        Some((index, delimiter, header))
+    let headers = b",;\t|".iter().flat_map(|&delimiter| {
+        let named = rows(delimiter)
+            .take(TITLE_ROWS)
+            .enumerate()
+            .filter(|(_, row)| row.iter().any(|cell| is_named(cell, main)));
+        named.map(move |(index, header)| (index, delimiter, header))
     });
-    let (index, delimiter, header) =
-        headers.min_by_key(|(index, _, header)| (*index, usize::MAX - header.len())).ok_or_else(
-            || Error::file(path, format!("no header row names a column {}", main.join(" or "))),
-        )?;
+    let known = |row: &csv::StringRecord| {
+        row.iter().filter(|cell| is_named(cell, main) || is_named(cell, USUAL)).count()
+    };
+    let (index, delimiter, header) = headers
+        .min_by_key(|(index, _, header)| (Reverse(known(header)), *index, Reverse(header.len())))
+        .ok_or_else(|| {
+            Error::file(path, format!("no header row names a column {}", main.join(" or ")))
+        })?;
 
     // The reader forgives a stray quote by swallowing text, even whole rows.
     let d = regex::escape(&char::from(delimiter).to_string());
@@ -154,11 +179,8 @@ fn spreadsheet(path: &Path, text: &str, main: &[&str]) -> Result<Vec<Record>> {
             .iter()
             .zip(row.iter().chain(std::iter::repeat("")))
             .filter(|(name, _)| !name.trim().is_empty());
-        records.push(Record::new(
-            path,
-            line,
-            named.map(|(name, cell)| (name.into(), value(cell))),
-        )?);
+        let record = Record::new(path, line, named.map(|(name, cell)| (name.into(), value(cell))))?;
+        records.push(Record { may_have_decimal_commas: delimiter == b';', ..record });
     }
     Ok(records)
 }

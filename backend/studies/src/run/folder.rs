@@ -8,15 +8,16 @@ use std::{
 
 use serde::de::DeserializeOwned;
 use shared::{
-    manifest::{self, FileRecord, Manifest, Stage, StageRecord},
+    manifest::{self, FileRecord, Manifest, ManifestError, Stage, StageRecord},
     results::evals::{self, Sequence},
+    study::Study,
 };
 
 use super::{
-    Desk, Observer,
-    output::{Output, checksum},
+    Desk, JOBS_FOLDER, LOCK_FILE, Observer, Parts, STUDY_FILE,
+    output::{DRAFT, Output, checksum},
 };
-use crate::{Error, Result, error::At};
+use crate::{Error, Result, error::At, files::study};
 
 pub struct RunFolder {
     pub root: PathBuf,
@@ -40,6 +41,41 @@ impl RunFolder {
                 manifest: Manifest::parse(&json.at(&path)?).at(&path)?,
             })),
         }
+    }
+
+    /// Like [`Self::find`], but also None for a run of this study that has lost its manifest.
+    pub(super) fn to_resume(root: &Path, study: &Study) -> Result<Option<Self>> {
+        let json = fs::read(root.join(manifest::PATH)).unwrap_or_default();
+        let is_own = |saved: Study| saved.name == study.name && saved.model.id == study.model.id;
+        let is_lost = matches!(Manifest::parse(&json), Err(ManifestError::Damaged(_)))
+            && root.join(LOCK_FILE).exists()
+            && study::read(&root.join(STUDY_FILE).to_string_lossy()).is_ok_and(is_own);
+        if is_lost {
+            return Ok(None);
+        }
+        // Looked at before the manifest, which a shard that starts beside this one writes first.
+        let is_foreign = |entry: fs::DirEntry| {
+            entry.file_name() != JOBS_FOLDER
+                && !entry.file_name().to_string_lossy().starts_with('.')
+        };
+        let has_files = fs::read_dir(root).into_iter().flatten().flatten().any(is_foreign);
+        match Self::find(root)? {
+            None if has_files => Err(Error::file(
+                root,
+                "this folder holds other files, and no run.json. Choose a new or empty --out",
+            )),
+            found => Ok(found),
+        }
+    }
+
+    /// Deletes the drafts and the joined parts that a killed process left. They cost only space.
+    pub(super) fn sweep(&self) {
+        let entries = fs::read_dir(&self.root).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(DRAFT))
+            .for_each(|draft| _ = fs::remove_file(draft.path()));
+        let finished = self.manifest.stages.iter().filter(|record| record.finished);
+        finished.for_each(|record| Parts::of(&self.root, record).discard());
     }
 
     pub fn read_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
@@ -107,7 +143,7 @@ impl RunFolder {
     pub(crate) fn write(&self, file: &str, bytes: &[u8]) -> Result<()> {
         let mut output = Output::create(self.root.join(file), &self.root)?;
         output.write(bytes)?;
-        output.commit().map(drop)
+        output.commit_to_disk().map(drop)
     }
 
     pub(super) fn files_of(&self, stage: Stage) -> impl Iterator<Item = &FileRecord> {
@@ -121,17 +157,19 @@ impl RunFolder {
     }
 
     /// Moves a stage's results out of the way, with the manifest that describes them.
-    pub(super) fn set_aside(&self, record: &StageRecord) -> Result<Option<PathBuf>> {
+    pub(super) fn set_aside(&self, stage: Stage) -> Result<Option<PathBuf>> {
         // Finished units stay too, and are taken up again if their settings come back.
-        let results = self.root.join(record.stage.to_string());
+        let results = self.root.join(stage.folder());
         if !results.exists() {
             return Ok(None);
         }
-        let mut places = (1..).map(|n| self.root.join(format!("superseded/{}-{n}", record.stage)));
+        let mut places = (1..).map(|n| self.root.join(format!("superseded/{stage}-{n}")));
         let place = places.find(|place| !place.exists()).expect("there is no last number");
         fs::create_dir_all(place.with_file_name("")).at(&place)?;
         fs::rename(&results, &place).at(&results)?;
-        fs::copy(self.root.join(manifest::PATH), place.join(manifest::PATH)).at(&place)?;
+        if let Ok(old) = fs::read(self.root.join(manifest::PATH)) {
+            fs::write(place.join(manifest::PATH), old).at(&place)?;
+        }
         Ok(Some(place))
     }
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use engine::{Checkpoint, Engine, Outcome, Outcomes, Update};
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use shared::{
     manifest::{FileRecord, StageRecord},
     request::Request,
@@ -137,6 +137,18 @@ impl<'a> Desk<'a> {
         if self.saved.elapsed() > Duration::from_secs(1) { self.save() } else { Ok(()) }
     }
 
+    /// Reports an iteration. A manifest that cannot be saved fails the stage at its next step.
+    pub fn tick(&mut self) {
+        let _ = self.advance(0.0, 1, "iterations");
+    }
+
+    /// Every unit's part, if they are JSON.
+    pub fn read_parts<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+        (0..self.folder.manifest.stages[self.index].units)
+            .map(|unit| self.parts.read_json(unit))
+            .collect()
+    }
+
     pub fn note(&mut self, message: &str) {
         self.observer.note(message);
     }
@@ -175,7 +187,7 @@ impl<'a> Desk<'a> {
         self.written.push(FileRecord {
             path: path.into(),
             stage,
-            bytes: output.commit()?,
+            bytes: output.commit_to_disk()?,
             checksum,
         });
         Ok(())

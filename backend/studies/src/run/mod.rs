@@ -5,6 +5,7 @@
 
 mod folder;
 mod lab;
+pub mod opinions;
 mod output;
 mod parts;
 mod prepared;
@@ -16,7 +17,8 @@ use std::{
 };
 
 use engine::Engine;
-use shared::manifest::{self, Manifest, ModelRecord, StageRecord, State};
+use shared::manifest::{self, Manifest, ModelRecord, Stage, State};
+use strum::IntoEnumIterator;
 
 pub use folder::RunFolder;
 pub use lab::{Desk, Lab, Observer};
@@ -31,7 +33,9 @@ use crate::{
 };
 
 /// The settings in effect, as a study file that repeats the run.
-pub(crate) const STUDY_FILE: &str = "study.toml";
+pub const STUDY_FILE: &str = "study.toml";
+/// For a cluster's scripts and logs, which come before the run itself.
+pub const JOBS_FOLDER: &str = "slurm";
 const LOCK_FILE: &str = ".lock";
 
 /// `I/N`: the units whose number leaves I when divided by N.
@@ -52,11 +56,19 @@ impl FromStr for Shard {
     }
 }
 
+/// The part of a study that one process does.
+#[derive(Clone, Copy, Default)]
+pub struct Scope {
+    pub shard: Option<Shard>,
+    /// The last stage.
+    pub until: Option<Stage>,
+}
+
 pub struct Run {
     prepared: Prepared,
     engine: Engine,
     folder: RunFolder,
-    shard: Option<Shard>,
+    scope: Scope,
     _lock: File,
 }
 
@@ -64,12 +76,18 @@ impl Run {
     /// Loads the model, and makes the folder ready: what still holds is kept, the rest set aside.
     pub fn start(
         prepared: Prepared,
-        shard: Option<Shard>,
+        scope @ Scope { shard, until }: Scope,
         observer: &mut dyn Observer,
     ) -> Result<Self> {
         let Prepared { study, checkpoint, experiments, root, .. } = &prepared;
+        if let Some(stage) = until {
+            require!(
+                experiments.iter().any(|experiment| experiment.stage() == stage),
+                "this study has no {stage} stage to stop after"
+            );
+        }
         let revision = checkpoint.revision()?;
-        let engine = Engine::load(checkpoint, &study.model)?;
+        let engine = Engine::load(checkpoint, &prepared.model)?;
         observer.note(&format!("{}: {}", study.model.id, engine.describe()));
         for experiment in experiments {
             experiment.largest_request().map_or(Ok(()), |request| engine.check(&request))?;
@@ -84,7 +102,7 @@ impl Run {
             format: manifest::FORMAT,
             study: study.clone(),
             imported_from: None,
-            stages: prepared.stages(&model),
+            stages: prepared.stages(&model)?,
             model,
             device: engine.device.clone(),
             versions: prepared.versions.clone(),
@@ -94,7 +112,7 @@ impl Run {
         };
         let mut folder = RunFolder { root: root.clone(), manifest };
         let _lock = lock(root, shard.is_some())?;
-        let previous = RunFolder::find(root)?;
+        let previous = RunFolder::to_resume(root, study)?;
         let is_export =
             previous.as_ref().is_some_and(|previous| previous.manifest.sample.is_some());
         require!(
@@ -102,8 +120,13 @@ impl Run {
             "{} is an export, which may hold only some activations. Choose another --out",
             root.display()
         );
-        let outdated =
-            previous.as_ref().map_or(Ok(Vec::new()), |previous| inherit(&mut folder, previous))?;
+        let outdated = match &previous {
+            Some(previous) => inherit(&mut folder, previous)?,
+            None => Stage::iter()
+                .filter(|stage| root.join(stage.folder()).exists())
+                .map(|stage| (stage, "run.json was lost".into()))
+                .collect(),
+        };
         let (needed, free) =
             (prepared.disk_needed(&folder.manifest), fs4::available_space(root).at(root)?);
         require!(
@@ -114,16 +137,14 @@ impl Run {
             free >> 20
         );
         // Nothing above has changed the folder, so a refusal leaves it as it was.
-        for (old, reason) in outdated {
+        for (stage, reason) in outdated {
             require!(
                 shard.is_none(),
-                "the {} stage must be made again, as {reason}. Run without --shard, or choose another --out",
-                old.stage
+                "the {stage} stage must be made again, as {reason}. Run without --shard, or choose another --out"
             );
-            if let Some(place) = folder.set_aside(old)? {
+            if let Some(place) = folder.set_aside(stage)? {
                 observer.note(&format!(
-                    "{}: {reason}, so its old results are now in {}",
-                    old.stage,
+                    "{stage}: {reason}, so its old results are now in {}",
                     place.display()
                 ));
             }
@@ -132,36 +153,54 @@ impl Run {
             folder.save()?;
             folder.write(STUDY_FILE, study::to_toml(study)?.as_bytes())?;
         }
-        Ok(Self { prepared, engine, folder, shard, _lock })
+        if shard.is_none() {
+            folder.sweep();
+        }
+        Ok(Self { prepared, engine, folder, scope, _lock })
     }
 
     /// Does whatever is left to do.
     pub fn finish(mut self, observer: &mut dyn Observer) -> Result<RunFolder> {
-        let result =
-            (0..self.prepared.experiments.len()).try_for_each(|index| self.stage(index, observer));
-        if self.shard.is_some() {
-            return result.map(|()| self.folder);
+        let (Scope { shard, until }, experiments) = (self.scope, &self.prepared.experiments);
+        let count = experiments
+            .iter()
+            .position(|experiment| Some(experiment.stage()) == until)
+            .map_or(experiments.len(), |last| last + 1);
+        let mut result = (0..count).try_for_each(|index| self.stage(index, observer));
+        let Self { prepared, engine, mut folder, _lock, .. } = self;
+        if shard.is_some() {
+            return result.map(|()| folder);
         }
-        self.folder.manifest.state = match &result {
-            Ok(()) => State::Finished,
+
+        drop(engine);
+        let is_finished =
+            |folder: &RunFolder| folder.manifest.stages.iter().all(|record| record.finished);
+        if result.is_ok() && until.is_none() && !is_finished(&folder) {
+            result = opinions::gather(prepared.opinions, &mut folder, observer);
+        }
+        folder.manifest.state = match &result {
+            Ok(()) if is_finished(&folder) => State::Finished,
+            Ok(()) => State::Unfinished,
             Err(error) => State::Failed { message: error.to_string() },
         };
-        result.and(self.folder.save()).map(|()| self.folder)
+        result.and(folder.save()).map(|()| folder)
     }
 
     fn stage(&mut self, index: usize, observer: &mut dyn Observer) -> Result<()> {
-        let (experiment, record) =
-            (&self.prepared.experiments[index], &self.folder.manifest.stages[index]);
-        let parts = Parts::of(&self.folder.root, record);
-        if record.finished || self.shard.is_some() && !experiment.is_shardable() {
+        let (experiment, manifest, shard) =
+            (&self.prepared.experiments[index], &self.folder.manifest, self.scope.shard);
+        let (record, input) =
+            (&manifest.stages[index], experiment.input().and_then(|input| manifest.stage(input)));
+        if record.finished
+            || input.is_some_and(|input| !input.finished) && !experiment.follows_its_input()
+        {
             return Ok(());
         }
-        let is_mine =
-            |unit: &usize| self.shard.is_none_or(|shard| unit % shard.count == shard.index);
+        let (parts, is_shard) = (Parts::of(&self.folder.root, record), shard.is_some());
+        let is_mine = |unit: &usize| shard.is_none_or(|shard| unit % shard.count == shard.index);
         let todo: Vec<_> =
             (0..record.units).filter(is_mine).filter(|&unit| !parts.has(unit)).collect();
 
-        let is_shard = self.shard.is_some();
         let desk = Desk::new(&mut self.folder, index, observer, is_shard)?;
         let mut lab = Lab { checkpoint: &self.prepared.checkpoint, engine: &mut self.engine, desk };
         lab.desk.record().units_done = (lab.desk.record().units - todo.len()) as f64;
@@ -191,10 +230,7 @@ fn lock(root: &Path, is_shard: bool) -> Result<File> {
 
 /// Takes over the stages of a previous run that are up to date and intact. Returns the others,
 /// each with its reason.
-fn inherit<'a>(
-    folder: &mut RunFolder,
-    previous: &'a RunFolder,
-) -> Result<Vec<(&'a StageRecord, String)>> {
+fn inherit(folder: &mut RunFolder, previous: &RunFolder) -> Result<Vec<(Stage, String)>> {
     if previous.manifest.model.revision != folder.manifest.model.revision {
         let problem = format!(
             "this run was made with other weights ({}). Choose another --out",
@@ -202,14 +238,14 @@ fn inherit<'a>(
         );
         return Err(Error::file(&folder.root, problem));
     }
-    let mut outdated: Vec<(&StageRecord, String)> = Vec::new();
+    let mut outdated = Vec::new();
     for old in &previous.manifest.stages {
         let current = folder.manifest.stages.iter_mut().find(|new| new.key == old.key);
         let damaged = previous.files_of(old.stage).find(|file| !previous.is_intact(file));
         let reason = match (current, damaged) {
             (None, _) => "its settings changed".into(),
             (_, Some(file)) => format!("{} is missing or damaged", file.path),
-            _ if outdated.iter().any(|(stage, _)| Some(stage.stage) == old.input) => {
+            _ if outdated.iter().any(|(stage, _)| Some(*stage) == old.input) => {
                 "its input is being made again".into()
             }
             (Some(current), None) => {
@@ -218,7 +254,13 @@ fn inherit<'a>(
                 continue;
             }
         };
-        outdated.push((old, reason));
+        outdated.push((old.stage, reason));
     }
     Ok(outdated)
+}
+
+/// `name`, or if that is taken, the first of `name-2`, `name-3` and so on that is not.
+pub fn unique_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let mut names = [name.into()].into_iter().chain((2..).map(|n| format!("{name}-{n}")));
+    names.find(|name: &String| !is_taken(name)).expect("there is no last number")
 }

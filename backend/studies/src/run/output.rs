@@ -11,6 +11,9 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::{Error, Result, error::At};
 
+/// How the name of a file that is still being written starts.
+pub const DRAFT: &str = ".tmp";
+
 pub struct Output {
     path: PathBuf,
     file: BufWriter<NamedTempFile>,
@@ -22,8 +25,10 @@ impl Output {
     /// Until it is committed, the file is in `scratch`, which must be on the same file system.
     pub fn create(path: PathBuf, scratch: &Path) -> Result<Self> {
         // Made by hand, so that it gets the user's usual permissions.
-        let file =
-            tempfile::Builder::new().make_in(scratch, |path| File::create_new(path)).at(&path)?;
+        let file = tempfile::Builder::new()
+            .prefix(DRAFT)
+            .make_in(scratch, |path| File::create_new(path))
+            .at(&path)?;
         Ok(Self {
             path,
             file: BufWriter::with_capacity(1 << 18, file),
@@ -40,6 +45,13 @@ impl Output {
 
     pub fn checksum(&self) -> u64 {
         self.hash.digest()
+    }
+
+    /// For a file that others are deleted in favour of: it must survive a loss of power, and a
+    /// network disk may say only now that it is full.
+    pub fn commit_to_disk(mut self) -> Result<u64> {
+        self.file.flush().and_then(|()| self.file.get_ref().as_file().sync_data()).at(&self.path)?;
+        self.commit()
     }
 
     /// Moves the file into place, and returns its size.

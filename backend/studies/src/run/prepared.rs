@@ -12,12 +12,12 @@ use serde::Serialize;
 use serde_json::json;
 use shared::{
     geometry::Geometry,
-    manifest::{Manifest, ModelRecord, StageRecord},
-    study::{Dtype, Study},
+    manifest::{Manifest, ModelRecord, Stage, StageRecord},
+    study::{Dtype, ModelSettings, Study},
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Parts, RunFolder};
+use super::{Parts, RunFolder, opinions};
 use crate::{
     Error, Result,
     experiments::{self, Experiment},
@@ -30,6 +30,9 @@ pub struct Prepared {
     pub(super) checkpoint: Checkpoint,
     pub(super) experiments: Vec<Box<dyn Experiment>>,
     pub(super) versions: BTreeMap<String, String>,
+    pub(super) opinions: Vec<Prepared>,
+    /// The study's, with the precision that its run began in.
+    pub(super) model: ModelSettings,
     geometry: Geometry,
 }
 
@@ -48,58 +51,85 @@ pub struct Needs {
 impl Prepared {
     /// `replay_is_a_default` drops the study's replay if the model has loops of its own.
     pub fn new(
-        mut study: Study,
+        study: Study,
         replay_is_a_default: bool,
         root: &Path,
         on_download: Arc<OnDownload>,
     ) -> Result<Self> {
+        Self::adapted(study, root, on_download, |study, checkpoint| {
+            if replay_is_a_default && checkpoint.is_looped() {
+                (study.model.replay, study.model.replay_step) = (None, None);
+            }
+            Ok(())
+        })
+    }
+
+    /// `adapt` may change the study once its model is known.
+    pub(super) fn adapted(
+        mut study: Study,
+        root: &Path,
+        on_download: Arc<OnDownload>,
+        adapt: impl FnOnce(&mut Study, &Checkpoint) -> engine::Result<()>,
+    ) -> Result<Self> {
         let mut pinned = study.model.clone();
         let mut library = Library { commits: BTreeMap::new(), on_download: on_download.clone() };
-        match RunFolder::find(root)? {
-            Some(RunFolder { manifest, .. }) => {
-                let (old, new) = (&manifest.study, &study);
-                // A folder may have moved: its weights are compared once they are hashed.
-                if old.name != new.name
-                    || old.model.id != new.model.id && !Path::new(&new.model.id).is_dir()
-                {
-                    let problem = format!(
-                        "this is a run of `{}` on {}. Choose another --out",
-                        old.name, old.model.id
-                    );
-                    return Err(Error::file(root, problem));
-                }
-                pinned.revision = pinned
-                    .revision
-                    .filter(|revision| Some(revision) != old.model.revision.as_ref());
-                pinned.revision.get_or_insert(manifest.model.revision.clone());
-                library.commits = manifest.versions;
-                if study.model.dtype == Dtype::Auto {
-                    study.model.dtype = manifest.model.dtype;
-                }
+        if let Some(RunFolder { manifest, .. }) = RunFolder::to_resume(root, &study)? {
+            let (old, new) = (&manifest.study, &study);
+            // A folder may have moved: its weights are compared once they are hashed.
+            if old.name != new.name
+                || old.model.id != new.model.id && !Path::new(&new.model.id).is_dir()
+            {
+                let problem = format!(
+                    "this is a run of `{}` on {}. Choose another --out",
+                    old.name, old.model.id
+                );
+                return Err(Error::file(root, problem));
             }
-            None if has_visible_files(root) && RunFolder::find(root)?.is_none() => {
-                return Err(Error::file(
-                    root,
-                    "this folder holds other files, and no run.json. Choose a new or empty --out",
-                ));
+            pinned.revision =
+                pinned.revision.filter(|revision| Some(revision) != old.model.revision.as_ref());
+            pinned.revision.get_or_insert(manifest.model.revision.clone());
+            if pinned.dtype == Dtype::Auto {
+                pinned.dtype = manifest.model.dtype;
             }
-            None => {}
+            library.commits = manifest.versions;
         }
-        let checkpoint = Checkpoint::open(&pinned, on_download)?;
-        if replay_is_a_default && checkpoint.is_looped() {
-            (study.model.replay, study.model.replay_step) = (None, None);
-        }
-        let geometry = checkpoint.geometry(&study.model)?;
+
+        let checkpoint = Checkpoint::open(&pinned, on_download.clone())?;
+        adapt(&mut study, &checkpoint)?;
+        let (geometry, model) = (
+            checkpoint.geometry(&study.model)?,
+            ModelSettings { dtype: pinned.dtype, ..study.model.clone() },
+        );
         let experiments = experiments::of(&study, &checkpoint, &geometry, &mut library)?;
+        let opinions = opinions::prepare(&study, root, &on_download)?;
         let mut versions = library.commits;
         versions.extend(experiments.iter().flat_map(|experiment| experiment.versions()));
         versions.insert("looplens".into(), env!("CARGO_PKG_VERSION").into());
-        Ok(Self { study, root: root.into(), checkpoint, experiments, versions, geometry })
+        Ok(Self {
+            study,
+            root: root.into(),
+            checkpoint,
+            experiments,
+            versions,
+            opinions,
+            model,
+            geometry,
+        })
+    }
+
+    /// Each stage that shards can share, with its number of units.
+    pub fn workload(&self) -> Vec<(Stage, usize)> {
+        self.experiments.iter().map(|experiment| (experiment.stage(), experiment.units())).collect()
+    }
+
+    /// Downloads all that is not here yet, so that the study can run with no network.
+    pub fn fetch(&self) -> Result<()> {
+        self.checkpoint.fetch_weights()?;
+        self.opinions.iter().try_for_each(Self::fetch)
     }
 
     pub fn needs(&self) -> Needs {
-        let footprint =
-            Footprint::estimate(&self.checkpoint, &self.geometry, self.study.model.dtype);
+        let footprint = Footprint::estimate(&self.checkpoint, &self.geometry, self.model.dtype);
         let outlines = self.experiments[0].outlines();
         let longest = outlines.iter().map(|outline| outline.longest()).max().unwrap_or(0);
         Needs {
@@ -110,7 +140,8 @@ impl Prepared {
             sequences: outlines.len(),
             weights: footprint.weights,
             cache: footprint.cache_per_token * longest,
-            disk: peak(self.experiments.iter().map(|experiment| (experiment.bytes(), 0))),
+            disk: peak(self.experiments.iter().map(|experiment| (experiment.bytes(), 0)))
+                + self.opinions.iter().map(|opinion| opinion.needs().disk).sum::<u64>(),
         }
     }
 
@@ -129,18 +160,32 @@ impl Prepared {
     }
 
     /// A record for each stage. Its key covers the model, its own settings and its input's key.
-    pub(super) fn stages(&self, model: &ModelRecord) -> Vec<StageRecord> {
+    pub(super) fn stages(&self, model: &ModelRecord) -> Result<Vec<StageRecord>> {
         let mut records: Vec<StageRecord> = Vec::new();
         for experiment in &self.experiments {
             let (stage, input) = (experiment.stage(), experiment.input());
             let input_key =
                 records.iter().find(|record| Some(record.stage) == input).map(|record| &record.key);
-            let depends_on = json!([stage, model, input_key, experiment.settings()]);
-            let key = format!("{:016x}", xxh3_64(depends_on.to_string().as_bytes()));
-            records.push(StageRecord::new(stage, input, key, experiment.units()));
+            records.push(StageRecord::new(
+                stage,
+                input,
+                key(json!([stage, model, input_key, experiment.settings()])),
+                experiment.units(),
+            ));
         }
-        records
+        if !self.opinions.is_empty() {
+            let mut depends_on = Vec::from_iter(records.iter().map(|record| json!(record.key)));
+            for opinion in &self.opinions {
+                depends_on.push(json!([opinion.study.model, opinion.checkpoint.revision()?]));
+            }
+            records.push(StageRecord::new(Stage::SecondOpinion, None, key(depends_on.into()), 1));
+        }
+        Ok(records)
     }
+}
+
+fn key(depends_on: serde_json::Value) -> String {
+    format!("{:016x}", xxh3_64(depends_on.to_string().as_bytes()))
 }
 
 /// From each stage's final size and the parts that it already has. While a stage joins its parts,
@@ -152,9 +197,4 @@ fn peak(stages: impl Iterator<Item = (u64, u64)>) -> u64 {
         kept += bytes.saturating_sub(in_parts);
     }
     peak
-}
-
-fn has_visible_files(folder: &Path) -> bool {
-    let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.any(|entry| !entry.file_name().to_string_lossy().starts_with('.'))
 }

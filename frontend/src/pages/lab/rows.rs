@@ -3,7 +3,7 @@
 use std::{cell::RefCell, ops::Range, rc::Rc};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use shared::npy::Layout;
+use shared::npy::{self, Layout, NpyError};
 
 use crate::source::Source;
 
@@ -53,8 +53,17 @@ impl ArrayFile {
             Some(head) => Rc::new(head),
             None => self.whole(may_take_whole).await?,
         };
-        Ok(Layout::parse(&head, self.size, tokens)
-            .map_err(|error| format!("{}: {error}.", self.path))?)
+        let explain = |error: NpyError| format!("{}: {error}.", self.path);
+        match Layout::parse(&head, self.size, tokens) {
+            // No token is one piece of such a file, so it is read whole and kept in the usual order.
+            Err(NpyError::FortranOrder) => {
+                let bytes =
+                    Rc::new(npy::in_c_order(&self.whole(may_take_whole).await?).map_err(explain)?);
+                LAST_WHOLE.set(Some((self.clone(), bytes.clone())));
+                Ok(Layout::parse(&bytes, bytes.len() as u64, tokens).map_err(explain)?)
+            }
+            layout => Ok(layout.map_err(explain)?),
+        }
     }
 
     /// A `.npy` file of just these rows.

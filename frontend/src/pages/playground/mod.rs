@@ -196,6 +196,7 @@ fn ask(link: Link, model: &Geometry) -> Generate {
             sampling: Some(sampling),
             ..Request::default()
         },
+        ..Generate::default()
     }
 }
 

@@ -14,9 +14,8 @@ const COPY: u32 = 5;
 const NORM: u32 = 6;
 const PROJECT: u32 = 7;
 const STASH: u32 = 8;
-const PICK: u32 = 9;
 
-/// An action in the table: its kind, its operand, its destination and its bias or count.
+/// An action in the table: its kind, its operand, its destination and its bias.
 pub fn encode(action: Action) -> [u32; 4] {
     let (kind, v, to, bias) = match action {
         Action::Add { v } => (ADD, v, 0, 0.0),
@@ -27,7 +26,6 @@ pub fn encode(action: Action) -> [u32; 4] {
         Action::Copy { to } => (COPY, 0, to, 0.0),
         Action::Norm { to } => (NORM, 0, to, 0.0),
         Action::Project { v, bias, to } => (PROJECT, v, to, bias),
-        Action::Pick { v, count, to } => (PICK, v, to, count as f32),
         Action::Stash { slot } => (STASH, 0, slot, 0.0),
     };
     [kind, v as u32, to as u32, f32::to_bits(bias)]
@@ -73,13 +71,7 @@ pub fn hook(
                 squares = reduce(squares, &mut scratch, false);
             }
 
-            if kind == PICK {
-                // Only logits are picked from, and nothing edits those, so any thread may read any column.
-                for i in range_stepped(thread, usize::cast_from(float(table, action + 3)), THREADS)
-                {
-                    readings[to + i] = x[h + usize::cast_from(operands[v + i])];
-                }
-            } else if kind == NORM || kind == PROJECT {
+            if kind == NORM || kind == PROJECT {
                 if thread == 0 {
                     readings[to] =
                         select(kind == NORM, squares.sqrt(), along + float(table, action + 3));

@@ -149,6 +149,7 @@ impl SelfDetection {
                 stop: stop.into(),
                 seed: self.seed,
                 unit,
+                exit_threshold: None,
             }),
             ..Request::default()
         }
@@ -194,10 +195,6 @@ impl Experiment for SelfDetection {
 
     fn units(&self) -> usize {
         self.prompts.len()
-    }
-
-    fn is_shardable(&self) -> bool {
-        false
     }
 
     fn bytes(&self) -> u64 {

@@ -106,21 +106,21 @@ impl Evals {
                 let &EvalSettings { temperature, top_p, .. } = settings;
                 questions.push((
                     sequence,
-                    Sampling { temperature, top_p, max_tokens, stop, seed: study.seed, unit: 0 },
+                    Sampling {
+                        temperature,
+                        top_p,
+                        max_tokens,
+                        stop,
+                        seed: study.seed,
+                        ..Sampling::default()
+                    },
                 ));
             }
         }
         let mut conditions: Vec<_> =
             loops.into_iter().map(|loops| Condition { loops, edit: None }).collect();
         for (index, edit) in settings.edits.iter().enumerate() {
-            require!(
-                edit.random <= MAX_SAMPLES,
-                "an edit may have at most {MAX_SAMPLES} random directions"
-            );
-            let (name, push) = (
-                edit.name.clone().unwrap_or(format!("edit {}", index + 1)),
-                Push::read(edit, model)?,
-            );
+            let (name, pushes) = Push::with_controls(edit, index, model, study.seed)?;
             require!(
                 conditions.iter().all(|c| c.edit.as_ref().is_none_or(|other| other.name != name)),
                 "two edits are named `{name}`"
@@ -138,8 +138,8 @@ impl Evals {
                     .map(|()| spans)
                 };
             let positions = questions.iter().map(spans).collect::<Result<Vec<_>>>()?;
-            for control in [None].into_iter().chain((0..edit.random).map(Some)) {
-                let push = control.map_or(push.clone(), |control| push.random(study.seed, control));
+            for (index, push) in pushes.into_iter().enumerate() {
+                let control = index.checked_sub(1);
                 conditions.push(Condition {
                     loops: model.loops,
                     edit: Some(Edited {
@@ -250,12 +250,10 @@ impl Experiment for Evals {
     }
 
     fn outlines(&self) -> Vec<Outline> {
-        let outline = |(sequence, sampling): &(Sequence, Sampling)| Outline {
-            tokens: sequence.prompt_ids.clone(),
-            prompt: sequence.prompt_ids.len(),
-            unwritten: sampling.max_tokens,
-        };
-        self.questions.iter().map(outline).collect()
+        self.questions
+            .iter()
+            .map(|(sequence, sampling)| Outline::of(sequence, sampling.max_tokens))
+            .collect()
     }
 
     fn work(&self, lab: &mut Lab, units: &[usize]) -> Result<()> {
@@ -312,9 +310,7 @@ impl Experiment for Evals {
     }
 
     fn join(&self, lab: &mut Lab) -> Result<()> {
-        let replies = (0..self.units())
-            .map(|unit| lab.desk.parts.read_json(unit))
-            .collect::<Result<Vec<Sequence>>>()?;
+        let replies: Vec<Sequence> = lab.desk.read_parts()?;
         let (mut scores, mut changes) = (Vec::new(), Vec::new());
         let rounds: Vec<_> = replies.chunks(self.questions.len() * self.settings.samples).collect();
         for (round, condition) in rounds.iter().zip(&self.conditions) {

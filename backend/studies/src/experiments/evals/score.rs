@@ -9,8 +9,6 @@ use shared::{
 
 /// Points on the curve of accuracy against the token cap.
 const BUDGETS: usize = 16;
-/// The fewest random directions that make a band.
-const BAND: usize = 20;
 const LENGTH: &str = "tokens per reply";
 
 /// The replies are one bank's at one loop count, and none is longer than `cap`.
@@ -98,10 +96,7 @@ pub fn changes(
             change.interval = unseen
                 .map(|[_, share]| [-share, share].map(|by| (change.value + by).clamp(-1.0, 1.0)));
         }
-        let random: Vec<_> = means.filter_map(|mean| mean.value()).collect();
-        let has_band = random.len() >= BAND;
-        let random = Estimate::spread(random)
-            .map(|spread| if has_band { spread } else { Estimate::exact(spread.value) });
+        let random = Estimate::band(means.filter_map(|mean| mean.value()).collect());
         Some(EditEffect {
             edit: edit.into(),
             bank: bank.into(),

@@ -5,6 +5,7 @@ mod summary;
 use engine::{Outcome, checkpoint::Tokenizer};
 use serde_json::{Value, json};
 use shared::{
+    exit_gate,
     geometry::Geometry,
     manifest::Stage,
     request::{Read, Reading, Request, Spans, Tap},
@@ -66,7 +67,7 @@ impl Reader {
             let cells: Vec<_> = readings.iter().filter_map(Cell::of).collect();
             let mut rows = cells.chunks(self.model.loops).map(<[Cell]>::to_vec);
             let gates =
-                readings.iter().flat_map(Reading::numbers).map(|gate| 1.0 / (1.0 + (-gate).exp()));
+                readings.iter().flat_map(Reading::numbers).copied().map(exit_gate::probability);
             Some(TokenLens {
                 pos,
                 id: *ids.get(pos)?,
@@ -138,6 +139,10 @@ impl Experiment for Lens {
 
     fn input(&self) -> Option<Stage> {
         Some(self.source)
+    }
+
+    fn follows_its_input(&self) -> bool {
+        true
     }
 
     fn settings(&self) -> Value {

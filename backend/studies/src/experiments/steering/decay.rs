@@ -8,8 +8,8 @@ use shared::{
     vector,
 };
 
-use super::{DECAY_ALPHA, Subject, fork::Clean};
-use crate::{Result, run::Lab};
+use super::{DECAY_ALPHA, Subject};
+use crate::{Result, experiments::fork::Clean, run::Lab};
 
 /// Random pushes that are averaged.
 const RANDOM: usize = 4;
@@ -26,10 +26,15 @@ pub(super) fn run(lab: &mut Lab, subject: &Subject) -> Result<Vec<Decay>> {
     };
     let prompts = Clean::run(
         lab,
+        &[subject.depth],
         subject.concept.test_prompts.iter().map(|tokens| (tokens.clone(), taps(0))),
     )?;
-    let mut readout = lab.engine.mean_head_row(&subject.concept.readout[0])?;
-    vector::add(&mut readout, -1.0, &lab.engine.mean_head_row(&subject.concept.readout[1])?);
+    let mut readout = vec![0.0; lab.engine.geometry.hidden];
+    for (sign, words) in [1.0, -1.0].into_iter().zip(&subject.concept.readout) {
+        for &word in words {
+            vector::add(&mut readout, sign / words.len() as f32, &lab.engine.head_row(word)?);
+        }
+    }
 
     let (loops, mut decays) = (subject.directions.len(), Vec::new());
     for (from, direction) in subject.directions.iter().enumerate() {

@@ -1,7 +1,7 @@
 //! What a steering vector does: a sweep with controls, its decay, and text written under it.
 
 mod decay;
-mod fork;
+
 mod sweep;
 
 use serde_json::{Value, json};
@@ -40,6 +40,7 @@ pub struct Steering {
 /// What the parts of one unit work from.
 struct Subject<'a> {
     concept: &'a Concept,
+    depth: usize,
     /// One per loop.
     directions: Vec<Direction>,
     seed: u64,
@@ -48,11 +49,7 @@ struct Subject<'a> {
 impl Subject<'_> {
     /// A random direction is the same for every concept and strength.
     fn random(&self, index: usize, of: &Direction) -> Vec<f32> {
-        let place = [
-            index,
-            of.site.point.layer().unwrap_or(0),
-            of.site.only.map_or(0, |only| only.index()),
-        ];
+        let place = [index, self.depth, of.site.only.map_or(0, |only| only.index())];
         shared::vector::random(of.vector.len(), self.seed, &place)
     }
 }
@@ -63,6 +60,14 @@ impl Steering {
             settings.alphas.iter().chain(&settings.raw_alphas).all(|alpha| alpha.is_finite()),
             "every alpha must be a number"
         );
+        // A decimal comma makes two whole numbers of each, as in [-0,2, 0,2].
+        for (name, alphas) in [("alphas", &settings.alphas), ("raw_alphas", &settings.raw_alphas)] {
+            let repeats = (1..alphas.len()).any(|index| alphas[..index].contains(&alphas[index]));
+            require!(
+                !repeats,
+                "`{name}` holds a value twice: {alphas:?}. Write decimals with a point"
+            );
+        }
         require!(
             settings.prompts != Some(0) && settings.random <= MAX_RANDOM,
             "[steering] needs at least one prompt, and at most {MAX_RANDOM} random directions"
@@ -130,10 +135,6 @@ impl Experiment for Steering {
         self.units.len()
     }
 
-    fn is_shardable(&self) -> bool {
-        false
-    }
-
     fn bytes(&self) -> u64 {
         (self.units.len() as u64) << 18
     }
@@ -146,6 +147,7 @@ impl Experiment for Steering {
             if concept.has_readout() {
                 let subject = Subject {
                     concept,
+                    depth: *depth,
                     directions: Direction::read(lab.desk.folder, &concept.name, *depth)?,
                     seed: self.seed,
                 };
@@ -162,9 +164,7 @@ impl Experiment for Steering {
     }
 
     fn join(&self, lab: &mut Lab) -> Result<()> {
-        let sweeps = (0..self.units.len())
-            .map(|unit| lab.desk.parts.read_json(unit))
-            .collect::<Result<Vec<_>>>()?;
+        let sweeps = lab.desk.read_parts()?;
         store(&mut lab.desk, &sweeps)
     }
 }

@@ -1,5 +1,7 @@
 //! The effect of a push against its strength and its loop, beside random and shuffled controls.
 
+use std::time::Instant;
+
 use engine::Outcome;
 use shared::{
     request::{Change, Edit, Read, Reading, Spans, Tap},
@@ -9,8 +11,12 @@ use shared::{
     study::SteeringSettings,
 };
 
-use super::{Subject, fork::Clean};
-use crate::{Result, experiments::vectors::Direction, run::Lab};
+use super::Subject;
+use crate::{
+    Result,
+    experiments::{fork::Clean, vectors::Direction},
+    run::Lab,
+};
 
 /// The share of a unit's work that this is.
 const SHARE: f64 = 0.9;
@@ -23,7 +29,8 @@ pub(super) fn run(
     result: &mut Sweep,
 ) -> Result<()> {
     let (concept, last, rows_before) =
-        (subject.concept, lab.engine.geometry.last_loop(), lab.engine.core_rows());
+        (subject.concept, lab.engine.geometry.last_loop(), lab.engine.tally.core_rows);
+    let started = Instant::now();
     let logits = |after: Loop| Site { point: Point::Logits, only: Some(after) };
     let words = |length: usize, after| Tap {
         site: logits(after),
@@ -50,15 +57,16 @@ pub(super) fn run(
     let texts = concept.test_prompts.iter().map(|tokens| {
         (tokens.clone(), model.each_loop().map(|after| words(tokens.len(), after)).collect())
     });
-    let mut prompts = Clean::run(lab, [(neutral.to_vec(), losses())].into_iter().chain(texts))?;
+    let mut prompts =
+        Clean::run(lab, &[subject.depth], [(neutral.to_vec(), losses())].into_iter().chain(texts))?;
     let neutral = prompts.remove(0);
     let clean: Vec<_> =
         prompts.iter_mut().map(|prompt| std::mem::take(&mut prompt.outcome)).collect();
     (result.prompts, result.baseline_p, result.baseline_nll) =
         (prompts.len(), Some(estimate(p(&clean, last.index()))), Some(nll(&neutral.outcome)));
     result.baseline_at_exit = (0..model.loops).map(|index| estimate(p(&clean, index))).collect();
-    let positions: usize = prompts.iter().map(Clean::len).sum();
-    let mut unshared = positions + neutral.len();
+    let positions: usize = prompts.iter().map(|prompt| prompt.tokens.len()).sum();
+    let mut unshared = positions + neutral.tokens.len();
 
     let injections = (0..=last.index())
         .map(|index| Some(Loop::from_index(index)))
@@ -99,17 +107,19 @@ pub(super) fn run(
                 [Some(last), exit]
                     .into_iter()
                     .flatten()
-                    .map(|after| words(prompt.len(), after))
+                    .map(|after| words(prompt.tokens.len(), after))
                     .collect(),
             )
         });
         let of_controls = controls.iter().flat_map(|edits| {
-            prompts.iter().map(|prompt| prompt.fork(edits.clone(), vec![words(prompt.len(), last)]))
+            prompts
+                .iter()
+                .map(|prompt| prompt.fork(edits.clone(), vec![words(prompt.tokens.len(), last)]))
         });
         let requests =
             [neutral.fork(own.clone(), losses())].into_iter().chain(of_own).chain(of_controls);
         let outcomes = lab.run(requests, SHARE / points.len() as f64)?;
-        unshared += neutral.len() + positions * (1 + controls.len());
+        unshared += neutral.tokens.len() + positions * (1 + controls.len());
 
         let (own, controls) = outcomes[1..].split_at(prompts.len());
         let mut controls =
@@ -125,8 +135,11 @@ pub(super) fn run(
             random: controls.collect(),
         });
     }
-    (result.core_rows, result.unshared_rows) =
-        (lab.engine.core_rows() - rows_before, unshared * (last.index() + 1));
+    (result.core_rows, result.unshared_rows) = (
+        (lab.engine.tally.core_rows - rows_before).round() as usize,
+        unshared * (last.index() + 1),
+    );
+    result.seconds = started.elapsed().as_secs_f64();
     Ok(())
 }
 

@@ -1,5 +1,24 @@
 //! A study: a model, a seed and a table per experiment. `docs/studies.md` describes each setting.
 
+/// Declares a setting that is one of a few words. The first is the default.
+macro_rules! choice {
+    ($(#[$doc:meta])* $name:ident: $first:ident $(, $other:ident)*) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Display, EnumString, VariantNames)]
+        #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+        #[serde(rename_all = "lowercase")]
+        #[strum(serialize_all = "lowercase")]
+        pub enum $name {
+            #[default]
+            $first,
+            $($other),*
+        }
+    };
+}
+
+mod dynamics;
+
 use std::{collections::BTreeMap, str::FromStr};
 
 use serde::{Deserialize, Serialize};
@@ -10,6 +29,7 @@ use crate::{
     site::Site,
     tiers::Tier,
 };
+pub use dynamics::*;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -28,23 +48,15 @@ pub struct Study {
     pub lens: Option<LensSettings>,
     pub steering: Option<SteeringSettings>,
     pub detection: Option<DetectionSettings>,
+    pub convergence: Option<ConvergenceSettings>,
+    pub exit_gate: Option<ExcerptSettings>,
+    pub attention: Option<ExcerptSettings>,
+    pub answer_lens: Option<AnswerLensSettings>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub patching: Vec<PatchSettings>,
+    pub label_probes: Option<LabelProbeSettings>,
+    pub second_opinion: Option<SecondOpinionSettings>,
     pub published: Option<Published>,
-}
-
-/// Declares a setting that is one of a few words. The first is the default.
-macro_rules! choice {
-    ($(#[$doc:meta])* $name:ident: $first:ident $(, $other:ident)*) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-        #[derive(Display, EnumString, VariantNames)]
-        #[serde(rename_all = "lowercase")]
-        #[strum(serialize_all = "lowercase")]
-        pub enum $name {
-            #[default]
-            $first,
-            $($other),*
-        }
-    };
 }
 
 choice!(Device: Auto, Cpu, Cuda, Wgpu);
@@ -79,6 +91,7 @@ pub struct ModelSettings {
 
 /// How a question becomes a prompt.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct ChatSettings {
     pub raw: bool,
@@ -246,7 +259,8 @@ impl Default for PushSettings {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase", expecting = "expected \"token\" or a number")]
 pub enum Scale {
     /// Each token's own norm.
     Token,

@@ -1,27 +1,36 @@
 //! NumPy's array files: `.npy`, and `.npz`, which is a zip of them.
 
+mod widen;
+
 use std::{
     borrow::Cow,
-    hint::black_box,
     io::{self, Cursor, Read, Write},
     ops::Range,
 };
 
 use bytemuck::{Pod, cast_slice, pod_read_unaligned};
-use half::{f16, slice::HalfFloatSliceExt};
+use half::f16;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
+pub use zip::CompressionMethod;
 use zip::{ZipArchive, ZipWriter, result::ZipError, write::SimpleFileOptions};
+
+/// NumPy's own limit.
+const MAX_HEADER: usize = 10_000;
+/// The most that one array of an archive may take unpacked.
+const MAX_MEMBER: u64 = 128 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum NpyError {
     #[error("not a .npy array ({0})")]
-    Header(#[from] io::Error),
+    Header(io::Error),
     #[error("not a .npz archive ({0})")]
-    Archive(#[from] ZipError),
-    #[error("the array holds {0}, not real numbers of up to 64 bits")]
+    Archive(ZipError),
+    #[error("the array holds {0}, not real numbers ")]
     NotReal(String),
     #[error("the array is cut short: its shape {shape:?} needs more than its {bytes} bytes")]
     Short { shape: Vec<usize>, bytes: usize },
+    #[error("it is in Fortran order, where a token is no one piece")]
+    FortranOrder,
     #[error("{0}")]
     Layout(&'static str),
 }
@@ -36,12 +45,12 @@ pub struct Array<'a> {
 
 impl<'a> Array<'a> {
     pub fn parse(mut file: &'a [u8]) -> Result<Self, NpyError> {
-        let header = NpyHeader::from_reader(&mut file)?;
+        let header = read_header(&mut file)?;
         let not_real = || NpyError::NotReal(header.dtype().descr());
         let DType::Plain(item) = header.dtype() else { return Err(not_real()) };
         let (kind, item_size) = (item.type_char(), item.size_field() as usize);
         match (kind, item_size) {
-            (TypeChar::Float, 2 | 4 | 8) | (TypeChar::Bool, 1) => {}
+            (TypeChar::Float, 2 | 4 | 8 | 16) | (TypeChar::Bool, 1) => {}
             (TypeChar::Int | TypeChar::Uint, 1 | 2 | 4 | 8) => {}
             _ => return Err(not_real()),
         }
@@ -63,9 +72,18 @@ impl<'a> Array<'a> {
     /// The array of this name in a `.npz` file, if there is one.
     pub fn in_archive(file: &[u8], name: &str) -> Result<Option<Array<'static>>, NpyError> {
         let mut bytes = Vec::new();
-        match ZipArchive::new(Cursor::new(file))?.by_name(&format!("{name}.npy")) {
+        match ZipArchive::new(Cursor::new(file))
+            .map_err(NpyError::Archive)?
+            .by_name(&format!("{name}.npy"))
+        {
             Err(ZipError::FileNotFound) => return Ok(None),
-            member => member?.read_to_end(&mut bytes)?,
+            Err(error) => return Err(NpyError::Archive(error)),
+            Ok(member) if member.size() > MAX_MEMBER => {
+                return Err(NpyError::Layout("it holds an array of over 128 MiB"));
+            }
+            Ok(member) => {
+                member.take(MAX_MEMBER).read_to_end(&mut bytes).map_err(NpyError::Header)?
+            }
         };
         let Array { shape, kind, item_size, data } = Array::parse(&bytes)?;
         Ok(Some(Array { shape, kind, item_size, data: data.into_owned().into() }))
@@ -79,8 +97,7 @@ impl<'a> Array<'a> {
     pub fn read(&self, start: usize, out: &mut [f32]) {
         let bytes = &self.data[start * self.item_size..][..out.len() * self.item_size];
         match (self.kind, self.item_size, bytemuck::try_cast_slice::<u8, f16>(bytes)) {
-            (TypeChar::Float, 2, Ok(halves)) if cfg!(target_arch = "wasm32") => widen(halves, out),
-            (TypeChar::Float, 2, Ok(halves)) => halves.convert_to_f32_slice(out),
+            (TypeChar::Float, 2, Ok(halves)) => widen::halves(halves, out),
             (TypeChar::Float, 4, _) => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
             _ => {
                 let items = bytes.chunks_exact(self.item_size);
@@ -95,16 +112,23 @@ impl<'a> Array<'a> {
     }
 
     fn value(&self, item: &[u8]) -> f64 {
-        let bits = item.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-        let spare = 64 - 8 * item.len();
+        let bits = || item.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+        let spare = 64usize.saturating_sub(8 * item.len());
         match (self.kind, item.len()) {
             (TypeChar::Float, 2) => pod_read_unaligned::<f16>(item).into(),
             (TypeChar::Float, 4) => pod_read_unaligned::<f32>(item).into(),
-            (TypeChar::Float, _) => pod_read_unaligned(item),
-            (TypeChar::Int, _) => ((bits << spare) as i64 >> spare) as f64,
-            _ => bits as f64,
+            (TypeChar::Float, 8) => pod_read_unaligned(item),
+            (TypeChar::Float, _) => widen::long_double(item),
+            (TypeChar::Int, _) => ((bits() << spare) as i64 >> spare) as f64,
+            _ => bits() as f64,
         }
     }
+}
+
+/// A `.npy` file of the same values, little-endian and in C order.
+pub fn in_c_order(file: &[u8]) -> Result<Vec<u8>, NpyError> {
+    let Array { shape, kind, item_size, data } = Array::parse(file)?;
+    Ok([&header_of(&format!("<{kind}{item_size}"), &shape)[..], &data].concat())
 }
 
 fn to_c_order(data: &[u8], shape: &[usize], item_size: usize) -> Vec<u8> {
@@ -121,16 +145,25 @@ fn to_c_order(data: &[u8], shape: &[usize], item_size: usize) -> Vec<u8> {
     out
 }
 
-/// WASM has no instruction for this. Unlike the library's, this form has no branch, so it
-/// vectorises. A NaN becomes an infinity.
-fn widen(halves: &[f16], out: &mut [f32]) {
-    // 2^112 is the gap between the exponent biases. Chromium would rebuild constants in each turn.
-    let (mask, up, down) = black_box((0x8fff_e000_u32, 2f32.powi(112), 2f32.powi(-112)));
-    for (x, half) in out.iter_mut().zip(halves) {
-        let moved = f32::from_bits((i32::from(half.to_bits() as i16) << 13) as u32 & mask);
-        // Going up a second time overflows just what f16 holds as not finite.
-        *x = moved * up * up * down;
+/// The parser allocates what a header claims, and takes exponential time on nested brackets.
+fn read_header(file: &mut &[u8]) -> Result<NpyHeader, NpyError> {
+    let (length, text) = match **file {
+        [0x93, b'N', b'U', b'M', b'P', b'Y', 1, _, a, b, ref text @ ..] => {
+            (u32::from_le_bytes([a, b, 0, 0]), text)
+        }
+        [0x93, b'N', b'U', b'M', b'P', b'Y', _, _, a, b, c, d, ref text @ ..] => {
+            (u32::from_le_bytes([a, b, c, d]), text)
+        }
+        _ => return Err(NpyError::Layout("not a .npy array")),
+    };
+    let brackets =
+        text.iter().take(MAX_HEADER.min(length as usize)).filter(|byte| b"{[(".contains(byte));
+    if length as usize > MAX_HEADER || brackets.count() > 4 {
+        return Err(NpyError::Layout(
+            "its header is over 10,000 bytes, or is not that of a plain array of numbers",
+        ));
     }
+    NpyHeader::from_reader(file).map_err(NpyError::Header)
 }
 
 /// Where a `.npy` file of [tokens, loops, width] keeps each token, known from its first bytes.
@@ -145,7 +178,7 @@ impl Layout {
     /// `size` is the whole file's, and `tokens` what its first axis must be, if that is known.
     pub fn parse(head: &[u8], size: u64, tokens: Option<usize>) -> Result<Self, NpyError> {
         let mut rest = head;
-        let header = NpyHeader::from_reader(&mut rest)?;
+        let header = read_header(&mut rest)?;
         let (DType::Plain(item), &[rows, loops, width]) = (header.dtype(), header.shape()) else {
             return Err(NpyError::Layout("it is not an array of [tokens, loops, width]"));
         };
@@ -154,9 +187,7 @@ impl Layout {
             loops.saturating_mul(width).saturating_mul(item.size_field()),
         );
         let problem = match tokens {
-            _ if header.order() == Order::Fortran => {
-                "it is in Fortran order, where a token is no one piece. Save np.ascontiguousarray of it"
-            }
+            _ if header.order() == Order::Fortran => return Err(NpyError::FortranOrder),
             _ if row_bytes == 0
                 || rows.saturating_mul(row_bytes).saturating_add(data_start) > size =>
             {
@@ -201,6 +232,10 @@ impl Item for f32 {
     const DESCR: &str = "<f4";
 }
 
+impl Item for u8 {
+    const DESCR: &str = "|u1";
+}
+
 impl Item for i32 {
     const DESCR: &str = "<i4";
 }
@@ -220,24 +255,38 @@ fn header_of(descr: &str, shape: &[usize]) -> Vec<u8> {
     [MAGIC, &(dict.len() as u16).to_le_bytes(), dict.as_bytes()].concat()
 }
 
-/// A `.npz` file of named columns.
-pub fn archive<T: Item>(columns: &[(&str, &[T])]) -> io::Result<Vec<u8>> {
+/// A whole `.npy` file.
+pub fn file<T: Item>(shape: &[usize], values: &[T]) -> Vec<u8> {
+    [&header::<T>(shape), cast_slice(values)].concat()
+}
+
+/// A `.npz` file of named `.npy` files.
+pub fn archive(
+    files: impl IntoIterator<Item = (String, Vec<u8>)>,
+    method: CompressionMethod,
+) -> io::Result<Vec<u8>> {
     let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
-    for (name, values) in columns {
-        zip.start_file(format!("{name}.npy"), SimpleFileOptions::default())?;
-        zip.write_all(&header::<T>(&[values.len()]))?;
-        zip.write_all(cast_slice(values))?;
+    for (name, file) in files {
+        zip.start_file(
+            format!("{name}.npy"),
+            SimpleFileOptions::default().compression_method(method),
+        )?;
+        zip.write_all(&file)?;
     }
     Ok(zip.finish()?.into_inner())
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
     fn what_is_written_reads_back() {
-        let file = archive(&[("pos", &[-3, 0, i32::MAX][..])]).unwrap();
+        let file =
+            archive([("pos".into(), file(&[3], &[-3, 0, i32::MAX]))], CompressionMethod::Deflated)
+                .unwrap();
         let array = Array::in_archive(&file, "pos").unwrap().unwrap();
         assert_eq!(array.values().collect::<Vec<_>>(), [-3.0, 0.0, i32::MAX.into()]);
         assert!(Array::in_archive(&file, "other").unwrap().is_none());
@@ -249,15 +298,19 @@ mod tests {
         assert!(matches!(Array::parse(&file), Err(NpyError::Short { .. })));
     }
 
-    #[test]
-    fn widening_is_exact_for_every_half() {
-        let (halves, mut wide) =
-            (Vec::from_iter((0..=u16::MAX).map(f16::from_bits)), vec![0.0; 1 << 16]);
-        widen(&halves, &mut wide);
-        for (half, wide) in halves.into_iter().zip(wide) {
-            assert!(
-                wide.to_bits() == half.to_f32().to_bits() || half.is_nan() && wide.is_infinite()
-            );
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 256, rng_seed: RngSeed::Fixed(0), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_shape_reads_back_and_no_damage_panics(shape in prop::collection::vec(0..5usize, 0..5), at in 0..200usize, byte: u8) {
+            let values = Vec::from_iter((0..shape.iter().product::<usize>()).map(|n| n as f32 - 2.5));
+            let mut bytes = file(&shape, &values);
+            let array = Array::parse(&bytes).unwrap();
+            prop_assert!(array.shape() == shape && array.values().eq(values.into_iter().map(f64::from)));
+            bytes.get_mut(at).into_iter().for_each(|old| *old = byte);
+            for damaged in [&bytes, &bytes[..at.min(bytes.len())]].into_iter().flat_map(Array::parse) {
+                prop_assert_eq!(damaged.values().count(), damaged.shape().iter().product::<usize>());
+            }
         }
     }
 }

@@ -1,0 +1,228 @@
+//! Probes for the user's own labels at each recorded site and loop, and from one loop to another.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    path::Path,
+};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use shared::{
+    manifest::Stage,
+    npy::Array,
+    probe::{
+        Example,
+        trial::{Activations, ProbeError, Target, Trained, Trial},
+    },
+    results::{
+        dynamics::{self, LabelProbe},
+        evals::{Sequence, Standing},
+    },
+    site::Site,
+    stats::GroupedMean,
+    study::{LabelProbeSettings, ProbeSettings},
+    tokens::{META, Token, array_path},
+};
+
+use crate::{
+    Error, Result,
+    error::{At, require},
+    experiments::{Context, Experiment},
+    files::{arrays, labels},
+    run::Lab,
+};
+
+const MAX_CLASSES: usize = 32;
+
+/// A unit is a label at a site.
+pub struct LabelProbes {
+    labels: Vec<Label>,
+    sites: Vec<Site>,
+    settings: ProbeSettings,
+    sequences: usize,
+    seed: u64,
+}
+
+#[derive(Serialize)]
+struct Label {
+    name: String,
+    /// Per sequence. None for `correct`, which only the replies can tell.
+    values: Option<Vec<Option<String>>>,
+}
+
+impl LabelProbes {
+    pub fn new(
+        settings: &LabelProbeSettings,
+        recorded: &[Site],
+        context: &Context,
+    ) -> Result<Self> {
+        require!(
+            !recorded.is_empty() && !settings.labels.is_empty(),
+            "[label_probes] needs a label, and an [activations] table"
+        );
+        let l2 = settings.l2.unwrap_or(ProbeSettings::default().l2);
+        require!(l2 > 0.0 && l2.is_finite(), "{}", ProbeError::Penalty(l2));
+
+        let questions: Vec<_> = context.outlines.iter().map(|outline| &outline.question).collect();
+        let columns = labels::of(&questions, settings.file.as_deref().map(Path::new))?;
+        let banks =
+            context.study.evals.iter().flat_map(|evals| &evals.banks).map(|bank| bank.name.clone());
+        let banks: HashMap<_, _> = banks.enumerate().collect();
+        let label = |name: &String| {
+            let name = name.trim().to_lowercase();
+            let values = match (columns.get(&name), name.as_str()) {
+                (Some(values), _) => values.clone(),
+                (None, "bank") => context
+                    .outlines
+                    .iter()
+                    .map(|outline| banks.get(&outline.bank).cloned())
+                    .collect(),
+                (None, "correct") => return Ok(Label { name, values: None }),
+                (None, _) => {
+                    let known = Vec::from_iter(
+                        columns.keys().map(String::as_str).chain(["bank", "correct"]),
+                    );
+                    return Err(Error::Invalid(format!(
+                        "there is no label `{name}`. There are: {}",
+                        known.join(", ")
+                    )));
+                }
+            };
+            let classes = BTreeSet::from_iter(values.iter().flatten()).len();
+            require!(
+                (2..=MAX_CLASSES).contains(&classes),
+                "the label `{name}` has {classes} different values, and a probe takes from 2 to {MAX_CLASSES}"
+            );
+            Ok(Label { name, values: Some(values) })
+        };
+        Ok(Self {
+            labels: settings.labels.iter().map(label).collect::<Result<_>>()?,
+            sites: recorded.into(),
+            settings: ProbeSettings { l2, ..ProbeSettings::default() },
+            sequences: questions.len(),
+            seed: context.study.seed,
+        })
+    }
+
+    fn probe(
+        &self,
+        label: &Label,
+        site: Site,
+        array: &Array,
+        tokens: &[Token],
+        replies: &[Sequence],
+        tick: &mut dyn FnMut(usize),
+    ) -> Result<LabelProbe, ProbeError> {
+        // A reply that was cut off has no label, or the probe would learn to see length.
+        let graded = |reply: &Sequence| {
+            matches!(reply.standing(), Standing::Correct | Standing::Wrong)
+                .then(|| reply.standing().to_string())
+        };
+        let values = label.values.clone().unwrap_or_else(|| replies.iter().map(graded).collect());
+        let names = Vec::from_iter(BTreeSet::from_iter(values.iter().flatten()));
+        let class =
+            |token: &Token| names.binary_search(&values[token.seq_id as usize].as_ref()?).ok();
+        let (loops, features) = (array.shape()[1], Activations { array, width: array.shape()[2] });
+
+        let mut result = LabelProbe {
+            label: label.name.clone(),
+            classes: Vec::new(),
+            site,
+            loops: Vec::new(),
+            transfer: Vec::new(),
+        };
+        for trained_in in 0..loops {
+            let target = Target::Label {
+                classes: tokens.iter().map(class).collect(),
+                loops: [trained_in; 2],
+            };
+            let trial = Trial {
+                target: &target,
+                ..Trial::of_loops(array, tokens, &self.settings, self.seed)
+            };
+            let Trained { probe, result: own, classes, predictions } = trial.run(tick)?;
+            let accuracy = |tested_in: usize| {
+                let examples: Vec<_> = predictions
+                    .iter()
+                    .map(|p| Example { row: p.token * loops + tested_in, class: p.actual })
+                    .collect();
+                let mut mean = GroupedMean::default();
+                for (held_out, said) in predictions.iter().zip(probe.predict(&features, &examples))
+                {
+                    mean.add(
+                        tokens[held_out.token].seq_id as usize,
+                        (said == held_out.actual).into(),
+                    );
+                }
+                mean.estimate(self.seed)
+            };
+            result.transfer.push((0..loops).filter_map(accuracy).collect());
+            result.classes = classes.into_iter().map(|class| names[class].clone()).collect();
+            result.loops.push(own);
+        }
+        Ok(result)
+    }
+}
+
+impl Experiment for LabelProbes {
+    fn stage(&self) -> Stage {
+        Stage::LabelProbes
+    }
+
+    fn input(&self) -> Option<Stage> {
+        Some(Stage::Activations)
+    }
+
+    fn settings(&self) -> Value {
+        json!([self.labels, self.settings, self.seed])
+    }
+
+    fn units(&self) -> usize {
+        self.labels.len() * self.sites.len()
+    }
+
+    fn bytes(&self) -> u64 {
+        (self.units() as u64) << 16
+    }
+
+    fn work(&self, lab: &mut Lab, units: &[usize]) -> Result<()> {
+        let tokens = arrays::read_tokens(&lab.desk.folder.root.join(META))?;
+        let replies = lab.desk.sequences(&Vec::from_iter(0..self.sequences))?;
+        for &unit in units {
+            let (label, site) =
+                (&self.labels[unit / self.sites.len()], self.sites[unit % self.sites.len()]);
+            let path = lab.desk.folder.root.join(array_path(site));
+            let file = arrays::map(&path)?;
+            let probe = match self.probe(
+                label,
+                site,
+                &Array::parse(&file).at(&path)?,
+                &tokens,
+                &replies,
+                &mut |_| lab.desk.tick(),
+            ) {
+                // Which replies are right is not known beforehand, and must not cost the rest of the study.
+                Err(thin @ (ProbeError::OneClass | ProbeError::Empty(_))) => {
+                    lab.desk.note(&format!("`{}` has no probe at {site}: {thin}", label.name));
+                    None
+                }
+                probe => Some(probe.at(&path)?),
+            };
+            lab.desk.parts.write_json(unit, &probe)?;
+            lab.desk.advance(1.0, 0, "iterations")?;
+        }
+        Ok(())
+    }
+
+    fn join(&self, lab: &mut Lab) -> Result<()> {
+        let probes: Vec<LabelProbe> =
+            lab.desk.read_parts::<Option<_>>()?.into_iter().flatten().collect();
+        for LabelProbe { label, site, loops, .. } in &probes {
+            lab.desk.figure(
+                format!("{label} at {site}, last loop: probe accuracy"),
+                loops.last().map(|probe| probe.test_accuracy),
+            );
+        }
+        lab.desk.write_json(&dynamics::path(Stage::LabelProbes), &probes)
+    }
+}
