@@ -105,18 +105,20 @@ def random_weight(rng, name, shape):
     return rng.normal(0, gain / np.sqrt(shape[-1]), shape)
 
 
-def forward(folder, ids, *, loops=None, replay=None, step=None, pushes=None):
+def forward(folder, ids, *, loops=None, replay=None, step=None, pushes=None, patches=None):
     """Runs one sequence without a cache.
 
     `replay=(a, b)` loops layers a..b-1 of a Llama, four times unless `loops` says otherwise, as
     h += step * (core(h) - h); `step` defaults to 1 / loops. `pushes` maps (loop index, K) to
-    a vector that is added to resid.K inside the core. The result holds
+    a vector that is added to resid.K inside the core. `patches` maps a site of the core, such as
+    "q.1@2", to a function from its value to the one that replaces it. The result holds
 
         resid     [loops, core layers + 1, tokens, hidden]
         loop_out  [loops, tokens, hidden]
         logits    [loops, tokens, vocab], as if the model left after each loop
+        sites     by name, as in `patches`: [tokens, width], or attn_probs [heads, queries, keys]
     """
-    model = Model(Path(folder))
+    model = Model(Path(folder), patches)
     depth = model.config["num_hidden_layers"]
     if model.is_ouro:
         assert replay is None and step is None, "Ouro has its own loop"
@@ -129,25 +131,34 @@ def forward(folder, ids, *, loops=None, replay=None, step=None, pushes=None):
     h = model.run(model.weights["model.embed_tokens.weight"][list(ids)], range(start))[-1]
     resid, loop_out, logits = [], [], []
     for t in range(loops):
-        states = [h]
+        states, model.loop = [h], t + 1
         for layer in range(start, end):
             states[-1] = states[-1] + (pushes or {}).get((t, layer), 0)
             states.append(model.run(states[-1], [layer])[-1])
         if model.is_ouro:
-            h = readout = model.norm("model.norm", states[-1])
+            h = readout = model.site("loop_out", model.norm("model.norm", states[-1]))
+            model.site("exit_gate", model.gate(h))
         else:
-            h = (1 - step) * h + step * states[-1]
+            h = model.site("loop_out", (1 - step) * h + step * states[-1])
+            model.loop = None
             readout = model.norm("model.norm", model.run(h, range(end, depth))[-1])
         resid.append(states)
         loop_out.append(h)
         logits.append(model.linear(model.head, readout))
-    return {"resid": np.array(resid), "loop_out": np.array(loop_out), "logits": np.array(logits)}
+    return {
+        "resid": np.array(resid),
+        "loop_out": np.array(loop_out),
+        "logits": np.array(logits),
+        "sites": model.sites,
+    }
 
 
 class Model:
     """The layers of a model folder. Activations are [tokens, width]."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, patches=None):
+        # `loop` counts from 1, and is None outside the core.
+        self.patches, self.sites, self.loop = patches or {}, {}, None
         self.config = json.loads((folder / "config.json").read_text())
         self.is_ouro = self.config["model_type"] == "ouro"
         self.head = "model.embed_tokens" if self.config.get("tie_word_embeddings") else "lm_head"
@@ -157,41 +168,61 @@ class Model:
             for name, tensor in load_file(file).items()
         }
 
+    def site(self, point, value):
+        """Patches and records a value of the core."""
+        if self.loop is not None:
+            name = f"{point}@{self.loop}"
+            self.sites[name] = value = self.patches.get(name, np.asarray)(value)
+        return value
+
     def run(self, h, layers):
         """The residual before these layers, and after each."""
         states = [h]
         for index in layers:
-            states.append(self.layer(f"model.layers.{index}", states[-1]))
+            states.append(self.layer(index, states[-1]))
         return states
 
-    def layer(self, name, h):
-        for block, part, norm in (
-            (self.attention, "self_attn", "input_layernorm"),
-            (self.mlp, "mlp", "post_attention_layernorm"),
+    def layer(self, index, h):
+        name = f"model.layers.{index}"
+
+        def site(part, value):
+            return self.site(f"{part}.{index}", value)
+
+        for before, block, part, norm in (
+            ("resid", self.attention, "self_attn", "input_layernorm"),
+            ("resid_mid", self.mlp, "mlp", "post_attention_layernorm"),
         ):
-            update = block(f"{name}.{part}", self.norm(f"{name}.{norm}", h))
+            h = site(before, h)
+            update = block(f"{name}.{part}", self.norm(f"{name}.{norm}", h), site)
             h = h + (self.norm(f"{name}.{norm}_2", update) if self.is_ouro else update)
         return h
 
-    def attention(self, name, x):
+    def attention(self, name, x, site):
         heads, kv_heads, head_dim = head_layout(self.config)
         q, k, v = (
-            self.linear(f"{name}.{letter}_proj", x).reshape(len(x), -1, head_dim)
+            site(letter, self.linear(f"{name}.{letter}_proj", x)).reshape(len(x), -1, head_dim)
             for letter in "qkv"
         )
         angles = np.outer(np.arange(len(x)), rope_frequencies(self.config))
-        outputs = []
+        patterns, outputs = [], []
         for head in range(heads):
             kv_head = head // (heads // kv_heads)
             scores = rotate(q[:, head], angles) @ rotate(k[:, kv_head], angles).T
             scores = np.where(np.tri(len(x)), scores / np.sqrt(head_dim), -np.inf)
             odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-            outputs.append(odds / odds.sum(axis=1, keepdims=True) @ v[:, kv_head])
-        return self.linear(f"{name}.o_proj", np.hstack(outputs))
+            patterns.append(odds / odds.sum(axis=1, keepdims=True))
+            outputs.append(patterns[-1] @ v[:, kv_head])
+        site("attn_probs", np.array(patterns))
+        joined = site("attn_heads", np.hstack(outputs))
+        return site("attn_out", self.linear(f"{name}.o_proj", joined))
 
-    def mlp(self, name, x):
+    def mlp(self, name, x, site):
         gate, up = self.linear(f"{name}.gate_proj", x), self.linear(f"{name}.up_proj", x)
-        return self.linear(f"{name}.down_proj", gate / (1 + np.exp(-gate)) * up)
+        act = site("act", gate / (1 + np.exp(-gate)) * up)
+        return site("mlp_out", self.linear(f"{name}.down_proj", act))
+
+    def gate(self, h):
+        return self.linear("model.early_exit_gate", h) + self.weights["model.early_exit_gate.bias"]
 
     def norm(self, name, x):
         rms = np.sqrt(np.mean(x**2, axis=1, keepdims=True) + self.config["rms_norm_eps"])
