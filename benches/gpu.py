@@ -23,7 +23,20 @@ from tempfile import TemporaryDirectory
 from time import monotonic
 from typing import Any
 
-from harness import BINARY, GIB, OURO, ROOT, TINY, flags, ouro_shapes, print_table, spread
+from harness import (
+    BINARY,
+    GIB,
+    LOOP_CHANGE,
+    OURO,
+    ROOT,
+    TINY,
+    flags,
+    is_hard_enough,
+    ouro_shapes,
+    percentages,
+    print_table,
+    spread,
+)
 
 SECONDS = 465
 T4_BYTES = 15 * GIB
@@ -167,11 +180,12 @@ def parity(steps: Steps, device: str) -> str:
     return name
 
 
-def bench(steps: Steps, name: str, device: str, work: Work, batches: list[int]) -> Any:
-    """Rates for each batch and then for the prefill, or None."""
+def run_bench(
+    steps: Steps, name: str, device: str, work: Work, batches: list[int], **options: object
+) -> Any:
     with TemporaryDirectory() as model:
         (Path(model) / "config.json").write_text(json.dumps(work.config))
-        result = steps.looplens(
+        return steps.looplens(
             name,
             120,
             "bench",
@@ -185,8 +199,28 @@ def bench(steps: Steps, name: str, device: str, work: Work, batches: list[int]) 
             tokens=work.tokens,
             repeats=work.repeats,
             cache_tokens=work.cache_tokens(batches[-1]),
+            **options,
         )
+
+
+def bench(steps: Steps, name: str, device: str, work: Work, batches: list[int]) -> Any:
+    """Rates of plain decoding for each batch and then for the prefill, or None."""
+    result = run_bench(steps, name, device, work, batches, no_wavefront=True)
     return result and [*(cell["tokens_per_second"] for cell in result["decode"]), result["prefill"]]
+
+
+def wavefront(steps: Steps, device: str, work: Work) -> None:
+    work = replace(work, prompt=min(work.prompt, 128), tokens=5 * work.tokens)
+    if result := run_bench(
+        steps, f"{device}-wavefront", device, work, [1], loop_change=LOOP_CHANGE
+    ):
+        [decode] = result["decode"]
+        guesses = f"{percentages(decode['agreement'])}, in {decode['steps_per_token']:.2f} steps"
+        caveat = "" if is_hard_enough(decode) else ", which is easier than the real weights"
+        print_table(
+            [f"Wavefront on {device}, synthetic weights", "Agreement", "Target on an H100"],
+            [[f"{spread(decode['tokens_per_second'])} tokens/s", guesses + caveat, "450"]],
+        )
 
 
 def baseline(steps: Steps, device: str, work: Work, batches: list[int]) -> dict[str, Any]:
@@ -265,6 +299,7 @@ def measure(steps: Steps, args: argparse.Namespace) -> None:
             steps.fail(step, "a software adapter was found, not the card. Install a Vulkan driver")
             continue
         ours[device] = bench(steps, step, device, work, batches)
+        wavefront(steps, device, work)
         if device == "cuda":
             fit_t4(steps, work, memory)
     labels = [*(f"Decoding, batch {batch}" for batch in batches), f"Prefill, {work.prompt} tokens"]

@@ -31,6 +31,21 @@ OURO: dict[str, Any] = {
     "eos_token_id": 0,
 }
 
+# For `bench --loop-change`: it makes random loops agree about as often as the real weights' do.
+LOOP_CHANGE = 0.006
+# What was published for those. Synthetic weights must not make guessing any easier.
+MOST_AGREEMENT = (0.80, 0.91, 0.96)
+FEWEST_STEPS = 1.37
+
+
+def is_hard_enough(decode: dict[str, Any]) -> bool:
+    pairs = zip(decode["agreement"], MOST_AGREEMENT, strict=True)
+    return all(got <= most for got, most in pairs) and decode["steps_per_token"] >= FEWEST_STEPS
+
+
+def percentages(shares: Sequence[float]) -> str:
+    return " / ".join(f"{share:.1%}" for share in shares)
+
 
 def ouro_shapes(config: dict[str, Any]) -> dict[str, list[int]]:
     vocab, hidden, inner = (config[f"{key}_size"] for key in ("vocab", "hidden", "intermediate"))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import urllib.request
@@ -10,8 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from oracle import write_checkpoint
-from tokenizers import Tokenizer
+from oracle import OURO_TINY
 
 ROOT = Path(__file__).resolve().parent.parent
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -21,18 +21,10 @@ def output(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-def write_demo_model(folder):
-    """A tiny Ouro that spells the demo's pairs of patching prompts in equally many tokens."""
-    write_checkpoint(folder, {"model_type": "ouro", "total_ut_steps": 4, "vocab_size": 400})
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([" Italy", " Spain", " Japan"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-
-
 @pytest.fixture
 def user(tmp_path):
     """How a user with no Rust starts a program, in a folder that holds only a model."""
-    write_demo_model(tmp_path / "model")
+    shutil.copytree(OURO_TINY, tmp_path / "model")
     (tmp_path / "path").mkdir()
     (tmp_path / "path" / "python3").symlink_to(Path(sys.executable).resolve())
     return {"cwd": tmp_path, "env": {"HOME": str(tmp_path), "PATH": str(tmp_path / "path")}}
@@ -104,11 +96,7 @@ print(abs(live - run.activations("resid.0")[: len(live)]).max())
 def test_the_cuda12_extra_becomes_a_toolkit(wheel, venv, user):
     output(venv / "bin" / "pip", "install", "--quiet", f"{wheel}[cuda12]")
     output(venv / "bin" / "looplens", "--version", **user)
-    toolkits = list(user["cwd"].glob(".cache/looplens/cuda-*"))
-    if any(map(os.path.exists, ["/usr/local/cuda", "/opt/cuda", "/usr/bin/nvcc"])):
-        assert toolkits == [], "the machine's own toolkit comes first"
-        return
-    (toolkit,) = toolkits
+    (toolkit,) = user["cwd"].glob(".cache/looplens/cuda-*")
     headers = ["cuda_fp16.h", "cuda_bf16.h", "mma.h", "crt/mma.h", "cuda/barrier"]
     libraries = ["lib/libnvrtc.so.12", "lib/libnvrtc-builtins.so.12.4"]
     for file in libraries + [f"include/{header}" for header in headers]:

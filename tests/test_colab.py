@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 from conftest import BINARY, read_json
-from installed import write_demo_model
+from oracle import OURO_TINY
 from playwright.sync_api import expect
 
 ROOT = Path(__file__).parent.parent
@@ -175,8 +175,7 @@ def units_under_way(run):
 
 def test_a_lost_runtime_resumes_from_drive_and_shows_the_viewer(tmp_path, wheel, page):
     drive, backup = tmp_path / "drive", tmp_path / "drive" / "runs" / "demo"
-    write_demo_model(tmp_path / "model")
-    options = ["--model", str(tmp_path / "model")]
+    options = ["--model", str(OURO_TINY)]
     with closing(Runtime(tmp_path / "first", drive, OPTIONS=options, WHEEL=str(wheel))) as first:
         first.run_until("run")
         deadline = time.monotonic() + 120

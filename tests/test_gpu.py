@@ -151,6 +151,7 @@ def test_decoding_replays_a_graph_of_few_launches():
         "1,32",
         "--prompt-tokens",
         2,
+        "--no-wavefront",
     ]
     for decode in lines(*bench, "--tokens", 8, "--repeats", 1, "--prefill", 0)[0]["decode"]:
         launches = decode["launches"]

@@ -1,55 +1,35 @@
 """Wavefront decoding on Ouro's shape, where its guesses are good and where they are bad."""
 
-from pathlib import Path
 from statistics import median
 from typing import Any
 
-from harness import ratio, spread, table
+from harness import LOOP_CHANGE, is_hard_enough, percentages, ratio, spread, table
 from runner import Failure, Runner
-from synthetic.ouro import agreeing_loops, random_weights
-
-# The RMS of what each sublayer adds to a residual of RMS 1. More makes the loops agree less.
-LOOP_CHANGE = 0.005
-# What was published for the real weights. Synthetic ones must not make guessing any easier.
-MOST_AGREEMENT = (0.80, 0.91, 0.96)
-FEWEST_STEPS = 1.37
+from synthetic.ouro import random_weights
 
 CACHED = 128
 # Agreement needs many tokens to be measured, and a rate few.
 MANY_TOKENS, FEW_TOKENS = 160, 24
 
 
-def percentages(shares: Any) -> str:
-    return " / ".join(f"{share:.1%}" for share in shares)
-
-
-def check_difficulty(result: dict[str, Any]) -> None:
-    agreement, steps = result["agreement"], result["steps_per_token"]
-    is_hard = all(got <= most for got, most in zip(agreement, MOST_AGREEMENT, strict=True))
-    if not (is_hard and steps >= FEWEST_STEPS):
-        raise Failure(
-            f"at LOOP_CHANGE = {LOOP_CHANGE}, agreement is {percentages(agreement)} with"
-            f" {steps:.3f} steps per token, but it must be at most {percentages(MOST_AGREEMENT)}"
-            f" with at least {FEWEST_STEPS}: raise the constant"
-        )
-
-
-def in_turns(runner: Runner, model: Path, tokens: int, is_checked: bool) -> list[list[Any]]:
+def in_turns(runner: Runner, tokens: int, **weights: object) -> list[list[Any]]:
     """Results with the wavefront and without. A drift in the machine's speed hits both."""
-    work = {"batches": 1, "prompt_tokens": CACHED, "repeats": 1}
+    work = {"batches": 1, "prompt_tokens": CACHED, "repeats": 1, "random_weights": True, **weights}
     wave, plain = [], []
     for _ in range(runner.repeats):
-        wave.append(runner.decode(model, tokens=tokens, **work))
-        if is_checked:
-            check_difficulty(wave[-1])
-        plain.append(runner.decode(model, tokens=FEW_TOKENS, no_wavefront=True, **work))
+        wave.append(runner.decode(random_weights(), tokens=tokens, **work))
+        plain.append(runner.decode(random_weights(), tokens=FEW_TOKENS, no_wavefront=True, **work))
     return [wave, plain]
 
 
 def measure(runner: Runner) -> str:
-    with agreeing_loops(LOOP_CHANGE) as model:
-        good = in_turns(runner, model, MANY_TOKENS, is_checked=True)
-    bad = in_turns(runner, random_weights(), FEW_TOKENS, is_checked=False)
+    good = in_turns(runner, MANY_TOKENS, loop_change=LOOP_CHANGE)
+    if not is_hard_enough(guesses := good[0][0]):
+        raise Failure(
+            f"agreement of {percentages(guesses['agreement'])} at {guesses['steps_per_token']:.2f}"
+            " steps per token is better than the real weights': raise LOOP_CHANGE"
+        )
+    bad = in_turns(runner, FEW_TOKENS)
 
     bandwidth = median(result["bandwidth"] for results in good + bad for result in results)
     limit = bandwidth / good[1][0]["weight_bytes_per_token"]

@@ -1,10 +1,8 @@
-"""A bf16 checkpoint of Ouro-1.4B's shape, whose loops can be made to change the state less."""
+"""A bf16 checkpoint of Ouro-1.4B's shape with random weights."""
 
 import json
 import math
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,6 @@ from harness import OURO, TINY, ouro_shapes
 from workload import INPUTS
 
 CHECKPOINT = INPUTS / "ouro-shape" / "model.safetensors"
-# Each sublayer's output passes through one of these norms, and then joins the residual.
-OUTPUT_NORMS = "layernorm_2.weight"
 # A prime, so that no two rows of a matrix that repeats the block are equal.
 BLOCK = 1_000_003
 
@@ -22,33 +18,12 @@ BLOCK = 1_000_003
 def random_weights() -> Path:
     if not CHECKPOINT.exists():
         write()
-    set_output_norms(1)  # A process that was killed may have left them small.
     return CHECKPOINT.parent
-
-
-@contextmanager
-def agreeing_loops(change: float) -> Iterator[Path]:
-    """Meanwhile, each sublayer adds a vector of RMS `change` to a residual of RMS 1."""
-    model = random_weights()
-    try:
-        set_output_norms(change)
-        yield model
-    finally:
-        set_output_norms(1)
 
 
 def bf16(values: Any) -> Any:
     """The top half of each f32."""
     return (np.asarray(values, "<f4").view("<u4") >> 16).astype("<u2")
-
-
-def set_output_norms(value: float) -> None:
-    with CHECKPOINT.open("r+b") as file:
-        length = int.from_bytes(file.read(8), "little")
-        for name, entry in json.loads(file.read(length)).items():
-            if name.endswith(OUTPUT_NORMS):
-                file.seek(8 + length + entry["data_offsets"][0])
-                file.write(bf16(np.full(entry["shape"], value)).tobytes())
 
 
 def write() -> None:

@@ -188,15 +188,16 @@ impl Source {
 
     /// JSON Lines read as a list.
     pub async fn json<T: serde::de::DeserializeOwned>(&self, path: &str) -> Result<T, String> {
-        let bytes = self.bytes(path).await?;
-        let parsed = if path.ends_with(".jsonl") {
-            let lines =
-                serde_json::Deserializer::from_slice(&bytes).into_iter::<serde_json::Value>();
-            lines.collect::<Result<_, _>>().and_then(serde_json::from_value)
-        } else {
-            serde_json::from_slice(&bytes)
-        };
-        parsed.map_err(|error| {
+        let mut bytes = self.bytes(path).await?;
+        // Rewritten as one, since a second way of parsing would compile every type's reader twice.
+        if path.ends_with(".jsonl") {
+            let lines: Vec<_> = bytes
+                .split(|&byte| byte == b'\n')
+                .filter(|line| !line.trim_ascii().is_empty())
+                .collect();
+            bytes = [b"[", &lines.join(&b',')[..], b"]"].concat();
+        }
+        serde_json::from_slice(&bytes).map_err(|error| {
             format!("{path} is damaged ({error}). Running the study again makes it anew.")
         })
     }

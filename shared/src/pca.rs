@@ -2,7 +2,8 @@
 
 use crate::{probe::Table, vector};
 
-const ITERATIONS: usize = 24;
+/// Bounds the multiplications for a component, so that only a small table gets many iterations.
+const WORK: usize = 1 << 24;
 
 /// Each row's coordinates along them.
 pub fn project(Table { width, mut values }: Table) -> Vec<[f32; 2]> {
@@ -13,12 +14,15 @@ pub fn project(Table { width, mut values }: Table) -> Vec<[f32; 2]> {
     let mut points = vec![[0.0; 2]; values.len() / width];
     for component in 0..2 {
         let mut direction = vector::random(width, 0, &[component]);
-        for _ in 0..ITERATIONS {
+        for _ in 0..(WORK / values.len().max(1)).clamp(24, 400) {
             let mut next = vec![0.0; width];
             values
                 .chunks(width)
                 .for_each(|row| vector::add(&mut next, vector::dot(row, &direction), row));
-            direction = vector::with_norm(&next, 1.0);
+            let before = std::mem::replace(&mut direction, vector::with_norm(&next, 1.0));
+            if vector::distance(&before, &direction) < 1e-5 {
+                break;
+            }
         }
         for (row, point) in values.chunks_mut(width).zip(&mut points) {
             point[component] = vector::dot(row, &direction);

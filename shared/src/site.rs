@@ -159,6 +159,8 @@ impl fmt::Display for Site {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
     use super::*;
 
     #[test]
@@ -168,6 +170,18 @@ mod tests {
             for only in [None, Some(Loop::from_index(2))] {
                 let site = Site { point, only };
                 assert_eq!(site.to_string().parse::<Site>().unwrap(), site);
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_text_is_a_site_that_reads_back_or_is_refused_by_name(text in "(q|resid|logits|é)?[.@0-9+-]{0,24}") {
+            match text.parse::<Site>() {
+                Ok(site) => prop_assert_eq!(site.to_string().parse::<Site>().unwrap(), site),
+                Err(error) => prop_assert!(error.to_string().contains(&text)),
             }
         }
     }

@@ -77,8 +77,8 @@ pub(crate) fn kernels(real: &Blueprint, adapter: &Adapter, tensor_cores: bool) -
         };
         let config = Config { geometry: geometry.clone(), ..real.config.clone() };
         let small = Blueprint { config: &config, geometry, cache_tokens: Some(1024), ..*real };
-        let mut device = small.on_gpu(adapter, tensor_cores, Tensors::random(real.stored))?;
-        let mut cpu = small.on_cpu(Tensors::random(real.stored))?;
+        let mut device = small.on_gpu(adapter, tensor_cores, Tensors::random(real.stored, None))?;
+        let mut cpu = small.on_cpu(Tensors::random(real.stored, None))?;
         let compared = catch_unwind(AssertUnwindSafe(|| {
             compare_on(
                 &mut device,

@@ -47,9 +47,14 @@ impl Engine {
         Self::from_tensors(&checkpoint.config, settings, || checkpoint.tensors())
     }
 
-    /// A model of a config's shape with random weights, for timing.
-    pub fn with_random_weights(config: &Config, settings: &ModelSettings) -> Result<Self> {
-        Self::from_tensors(config, settings, || Ok(Tensors::random(config.stored)))
+    /// A model of a config's shape with random weights, for timing. A small `loop_change` makes
+    /// Ouro's loops agree, as trained ones mostly do.
+    pub fn with_random_weights(
+        config: &Config,
+        settings: &ModelSettings,
+        loop_change: Option<f32>,
+    ) -> Result<Self> {
+        Self::from_tensors(config, settings, || Ok(Tensors::random(config.stored, loop_change)))
     }
 
     fn from_tensors(

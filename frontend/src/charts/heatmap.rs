@@ -2,8 +2,10 @@
 
 use leptos::{ev::MouseEvent, prelude::*};
 
-use super::{BLUE, Chart, ORANGE, Side, canvas, cell_rows, label, stroke, upright_label};
+use super::{Chart, ORANGE, Side, canvas, cell_rows, label, stroke, upright_label};
 
+/// It shows on a dark page too, and no text has to stand on it.
+const SKY: &str = "#1f7fd0";
 const WIDTH: f64 = 460.0;
 const SHADES: f64 = 24.0;
 const CHARACTER: f64 = 6.6;
@@ -52,7 +54,7 @@ fn ticks(side: &Side, cell: f64, room: f64) -> impl Iterator<Item = (f64, String
 
 impl Chart for Heatmap {
     fn svg(&self) -> AnyView {
-        let (left, reach) = (26.0 + longest(&self.rows), self.reach());
+        let (left, reach) = (34.0 + longest(&self.rows), self.reach());
         let width = (WIDTH - left - 6.0) / self.columns.1.len().max(1) as f64;
         let height = (330.0 / self.rows.1.len().max(1) as f64).min(30.0);
         let is_upright = longest(&self.columns) > width.max(4.0 * CHARACTER);
@@ -71,7 +73,7 @@ impl Chart for Heatmap {
             }
         }
         let fill = |share: f64, path: String| {
-            view! { <path d=path fill=if share < 0.0 { ORANGE } else { BLUE } fill-opacity=share.abs() /> }.into_any()
+            view! { <path d=path fill=if share < 0.0 { ORANGE } else { SKY } fill-opacity=share.abs() /> }.into_any()
         };
         let shares = (0..).map(|shade| f64::from(shade) / SHADES - 1.0);
         let mut marks: Vec<_> = shares
@@ -86,6 +88,15 @@ impl Chart for Heatmap {
             "none",
         ));
 
+        // A line between the rows of one loop and the next.
+        let loops = self.rows.1.windows(2).map(|pair| {
+            pair[0].split('@').nth(1) != pair[1].split('@').nth(1) && self.rows.0.contains('@')
+        });
+        let lines = (1..)
+            .zip(loops)
+            .filter(|(_, is_new)| *is_new)
+            .map(|(row, _)| format!("M{left} {}H{}", top + f64::from(row) * height, WIDTH - 6.0));
+        marks.push(stroke(lines.collect(), "#858c9490", 1.0, "none"));
         marks.extend([
             label((left + WIDTH) / 2.0, 7.0, "middle", self.columns.0),
             upright_label(7.0, (top + bottom) / 2.0, self.rows.0),
@@ -120,6 +131,14 @@ impl Chart for Heatmap {
                 format!("M{} {}h6v8h-6z", 56 + 6 * (step - lowest), y - 4.0),
             )
         }));
+        let middle =
+            if lowest < 0 { format!(", blank at {:.2}", self.neutral) } else { String::new() };
+        marks.push(label(
+            WIDTH - 6.0,
+            y,
+            "end",
+            self.quantity.chars().take(28).collect::<String>(),
+        ));
         marks.push(label(
             52.0,
             y,
@@ -130,7 +149,7 @@ impl Chart for Heatmap {
             f64::from(114 - 6 * lowest),
             y,
             "start",
-            format!("{:.2}: {}", self.neutral + reach, self.quantity),
+            format!("{:.2}{middle}", self.neutral + reach),
         ));
 
         let (pointed, own) = (RwSignal::new(None), self.clone());

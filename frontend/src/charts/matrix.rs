@@ -103,7 +103,7 @@ impl Matrix {
             }
         };
         let (ink, size) =
-            (if shade.abs() > 0.6 { "#fff" } else { "currentColor" }, (height / 3.2).min(11.5));
+            (if *shade > 0.6 { "#fff" } else { "currentColor" }, (height / 3.2).min(11.5));
         let (fill, tip) =
             (if *shade < 0.0 { ORANGE } else { BLUE }, leptos::svg::title().child(name.clone()));
         let cell = view! {

@@ -140,12 +140,12 @@ impl Plot {
             if x > LEFT && x + width > WIDTH {
                 (x, y) = (LEFT, y + LEGEND_ROW);
             }
-            marks.push(stroke(
-                format!("M{x} {y}h20"),
-                series.colour,
-                if series.style == Style::Band { 8.0 } else { 2.0 },
-                series.dashes,
-            ));
+            let (swatch, thickness) = match series.style {
+                Style::Dots => (format!("M{} {y}h6", x + 10.0), 6.0),
+                Style::Band => (format!("M{x} {y}h20"), 8.0),
+                _ => (format!("M{x} {y}h20"), 2.0),
+            };
+            marks.push(stroke(swatch, series.colour, thickness, series.dashes));
             marks.push(label(x + 25.0, y, "start", &series.name));
             x += width;
         }

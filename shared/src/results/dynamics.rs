@@ -162,7 +162,7 @@ impl PatchMap {
         };
         let control = self.control.as_ref().and_then(|control| cell(control, place));
         Some(format!(
-            "In loop {}, layer {}{within}, the {} goes from {:.2} to {}{}.",
+            "The largest change is in loop {}, layer {}{within}, where the {} goes from {:.2} to {}{}.",
             in_loop + 1,
             self.layers[row],
             self.measure,
@@ -211,7 +211,7 @@ impl LabelProbe {
 }
 
 /// The same study on one model. The study's own comes first.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Opinion {
     /// Its run is in `opinions/NAME`.
     pub name: String,

@@ -61,9 +61,6 @@ pub struct Sweep {
     pub core_rows: usize,
     /// What that would be if every point ran every loop.
     pub unshared_rows: usize,
-    /// For the points, without the decay and the samples.
-    #[serde(default)]
-    pub seconds: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -47,6 +47,9 @@ pub struct Bench {
     /// Read only the config, and make the weights up
     #[arg(long)]
     random_weights: bool,
+    /// Let each of Ouro's sublayers add only this share of the residual's size, so that its loops agree
+    #[arg(long, value_name = "X", requires = "random_weights")]
+    loop_change: Option<f32>,
     #[command(flatten)]
     model: ModelOptions,
 }
@@ -82,6 +85,7 @@ impl Bench {
             true => Engine::with_random_weights(
                 &Config::open(&settings, progress::downloads())?,
                 &settings,
+                self.loop_change,
             )?,
             false => Engine::load(&Checkpoint::open(&settings, progress::downloads())?, &settings)?,
         };

@@ -48,6 +48,8 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(mut self, json: bool) -> Result<()> {
+        // A run that the user names lends its loop settings, if this is its model.
+        let named = self.runs.first().map(|run| run.display().to_string());
         if self.runs.is_empty() {
             let found =
                 std::fs::read_dir("runs").into_iter().flatten().flatten().map(|entry| entry.path());
@@ -64,8 +66,7 @@ impl Serve {
         }
         let mut live = None;
         if self.model.model.is_some() {
-            // The first run's loop settings hold, if this is its model.
-            let settings = self.model.alone(self.runs.first().and_then(|run| run.to_str()))?;
+            let settings = self.model.alone(named.as_deref())?;
             let checkpoint = Checkpoint::open(&settings, progress::downloads())?;
             let engine = options::load(&checkpoint, &settings)?;
             live = Some(Live::start(settings.id, checkpoint, engine));

@@ -23,7 +23,8 @@ export RAYON_NUM_THREADS=${RAYON_NUM_THREADS:-$SLURM_CPUS_ON_NODE}
 if [ -n "$SLURM_ARRAY_TASK_ID" ]; then set -- "$@" --shard "$SLURM_ARRAY_TASK_ID/$SLURM_ARRAY_TASK_COUNT"; fi
 for attempt in 1 2 3; do
   "$looplens" run "$study" --out "$run" "$@" && exit
-  echo "Attempt $attempt failed. The next one resumes" >&2
+  echo "Attempt $attempt of 3 failed" >&2
+  sleep "$attempt"
 done
 exit 1
 "#;
@@ -46,6 +47,8 @@ pub struct Submit {
 struct Job {
     name: String,
     id: String,
+    /// If it is not the local one.
+    cluster: Option<String>,
     tasks: usize,
 }
 
@@ -78,7 +81,12 @@ impl Submit {
         write_script(&prepared, &folder).with_context(|| folder.display().to_string())?;
         let mut queue = Queue { folder: &folder, options: &self.sbatch, jobs: Vec::new() };
         if let Err(error) = queue.fill(&prepared, self.shards as usize) {
-            queue.jobs.iter().for_each(|job| _ = Command::new("scancel").arg(&job.id).status());
+            for Job { id, cluster, .. } in &queue.jobs {
+                let _ = Command::new("scancel")
+                    .args(cluster.iter().map(|name| format!("--clusters={name}")))
+                    .arg(id)
+                    .status();
+            }
             return Err(error);
         }
 
@@ -144,25 +152,41 @@ impl Queue<'_> {
         after: &str,
         arguments: &[&str],
     ) -> Result<String> {
-        let logs = self.folder.display().to_string().replace('%', "%%");
+        // Slurm reads % in a log's path as a pattern, unless the path has a backslash, which it drops.
+        let logs = self.folder.display().to_string();
+        let (logs, task) = if logs.contains('\\') {
+            (logs.replace('\\', r"\\"), "")
+        } else {
+            (logs.replace('%', "%%"), "-%a")
+        };
         let mut sbatch = Command::new("sbatch");
+        // From inside a job array, these would make a shard of every job.
+        sbatch.env_remove("SLURM_ARRAY_TASK_ID").env_remove("SBATCH_ARRAY_INX");
         sbatch.args(["--parsable", "--requeue", "--kill-on-invalid-dep=yes", "--open-mode=append"]);
         sbatch.arg(format!("--job-name=looplens-{name}"));
         sbatch
-            .arg(format!("--output={logs}/{name}{}.log", if tasks.is_some() { "-%a" } else { "" }));
+            .arg(format!("--output={logs}/{name}{}.log", if tasks.is_some() { task } else { "" }));
         sbatch.args(self.options).args(tasks.map(|tasks| format!("--array=0-{}", tasks - 1)));
         sbatch.args((!after.is_empty()).then(|| format!("--dependency={after}")));
         let answer =
             sbatch.arg(self.folder.join("job.sh")).args(arguments).stdin(Stdio::null()).output()?;
 
         let printed = String::from_utf8_lossy(&answer.stdout);
-        let id = printed.trim().split(';').next().unwrap_or_default();
+        let (id, cluster) = printed
+            .trim()
+            .split_once(';')
+            .map_or((printed.trim(), None), |(id, cluster)| (id, Some(cluster.into())));
         ensure!(
             answer.status.success() && id.parse::<u64>().is_ok(),
             "sbatch did not queue {name}: {}",
             String::from_utf8_lossy(&answer.stderr).trim()
         );
-        self.jobs.push(Job { name: name.into(), id: id.into(), tasks: tasks.unwrap_or(1) });
+        self.jobs.push(Job {
+            name: name.into(),
+            id: id.into(),
+            cluster,
+            tasks: tasks.unwrap_or(1),
+        });
         Ok(id.into())
     }
 }

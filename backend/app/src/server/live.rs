@@ -85,24 +85,31 @@ impl Live {
         pushes.iter().map(edit).collect()
     }
 
+    /// Refuses a request that the engine could not run.
+    pub fn places_for(&self, request: &Request) -> Result<usize, Refusal> {
+        Ok(1 + self.limits.check(request)? / PLACE_BYTES)
+    }
+
+    /// Does what may take long, such as tokenising, where it holds up no other client.
+    pub async fn aside<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let live = self.clone();
+        tokio::task::spawn_blocking(move || work(&live)).await.map_err(Refusal::internal)?
+    }
+
     /// Queues all of some requests or none. Dropping a request's updates cancels it.
     pub fn submit(
         &self,
         requests: Vec<Request>,
     ) -> Result<Vec<impl Stream<Item = Result<Update, Refusal>> + Unpin + use<>>, Refusal> {
-        let places =
-            requests.iter().map(|request| Ok(1 + self.limits.check(request)? / PLACE_BYTES));
-        let places = places.collect::<Result<Vec<_>, Refusal>>()?;
-        let needed = places.iter().sum::<usize>();
-        if needed > PLACES {
-            let most = (PLACES * PLACE_BYTES) >> 30;
-            return Err(Refusal::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                format!(
-                    "a request may have at most {PLACES} sequences, and {most} GiB of readings"
-                ),
-            ));
-        }
+        let places = requests
+            .iter()
+            .map(|request| self.places_for(request))
+            .collect::<Result<Vec<_>, _>>()?;
+        let needed = places.iter().sum();
+        require_room(needed)?;
         let full = |_| {
             Refusal::new(
                 StatusCode::TOO_MANY_REQUESTS,
@@ -114,8 +121,7 @@ impl Live {
         let start = |(request, places)| {
             let (_places, (updates, mut receiver)) =
                 (Arc::new(taken.split(places).expect("all were taken")), unbounded_channel());
-            let stopped =
-                |_| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the engine has stopped");
+            let stopped = |_| Refusal::internal("the engine has stopped");
             self.jobs
                 .send((request, Listener { updates, _places: _places.clone() }))
                 .map_err(stopped)?;
@@ -126,6 +132,15 @@ impl Live {
         };
         requests.into_iter().zip(places).map(start).collect()
     }
+}
+
+/// Refuses what even an empty queue could not take.
+pub fn require_room(places: usize) -> Result<(), Refusal> {
+    let most = (PLACES * PLACE_BYTES) >> 30;
+    let message = format!(
+        "a request may have at most {PLACES} sequences, and {most} GiB of readings and vectors"
+    );
+    if places > PLACES { Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message)) } else { Ok(()) }
 }
 
 /// Runs a request and all that arrive meanwhile. One whose listener has gone is dropped.

@@ -15,6 +15,10 @@ impl Refusal {
         Self { status, message: message.to_string() }
     }
 
+    pub fn internal(message: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
     pub fn bad(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
@@ -23,7 +27,7 @@ impl Refusal {
 impl From<engine::Error> for Refusal {
     fn from(error: engine::Error) -> Self {
         match error {
-            engine::Error::Device(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, error),
+            engine::Error::Device(_) => Self::internal(error),
             _ => Self::bad(error),
         }
     }

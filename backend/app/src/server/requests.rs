@@ -29,7 +29,7 @@ pub fn router() -> Router<Option<Arc<Live>>> {
         .route("/model", get(model))
         .route("/generate", post(generate))
         .route("/arrays", post(all_arrays))
-        .route("/arrays/{name}", post(one_array))
+        .route("/arrays/{*name}", post(one_array))
 }
 
 async fn model(State(live): State<Option<Arc<Live>>>) -> Json<Option<ServedModel>> {
@@ -42,6 +42,9 @@ fn resolve(
     Generate { prompt, chat, steer, capture, positions, mut request }: Generate,
 ) -> Result<(Request, Vec<String>), Refusal> {
     if let Some(prompt) = prompt {
+        if !request.tokens.is_empty() {
+            return Err(Refusal::bad("give a prompt or tokens, not both"));
+        }
         request.tokens = live.checkpoint.prompt(&prompt, &chat)?;
         request
             .sampling
@@ -80,7 +83,7 @@ async fn generate(
     Model(live): Model,
     Json(asked): Json<Generate>,
 ) -> Result<impl IntoResponse, Refusal> {
-    let (request, _) = resolve(&live, asked)?;
+    let (request, _) = live.aside(|live| resolve(live, asked)).await?;
     if request.taps.iter().any(|tap| matches!(tap.read, Read::Values)) {
         return Err(Refusal::bad(
             "a stream carries reduced taps only. /api/arrays gives whole activations",
@@ -112,8 +115,8 @@ fn event(
 }
 
 /// Each `.npy` file of a request's answer, by name.
-async fn run(live: &Live, asked: Generate) -> Result<Vec<(String, Vec<u8>)>, Refusal> {
-    let (request, names) = resolve(live, asked)?;
+async fn run(live: &Arc<Live>, asked: Generate) -> Result<Vec<(String, Vec<u8>)>, Refusal> {
+    let (request, names) = live.aside(|live| resolve(live, asked)).await?;
     let (mut updates, mut open) =
         (live.submit(vec![request.clone()])?.remove(0), Outcomes::default());
     while let Some(update) = updates.next().await {
@@ -122,12 +125,12 @@ async fn run(live: &Live, asked: Generate) -> Result<Vec<(String, Vec<u8>)>, Ref
             return Ok(arrays::of(&request, &names, &outcome, &model, &live.checkpoint.tokenizer));
         }
     }
-    Err(Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the engine has stopped"))
+    Err(Refusal::internal("the engine has stopped"))
 }
 
 async fn all_arrays(Model(live): Model, Json(asked): Json<Generate>) -> Result<Vec<u8>, Refusal> {
     let archive = npy::archive(run(&live, asked).await?, npy::CompressionMethod::Stored);
-    archive.map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error))
+    archive.map_err(|error| Refusal::internal(error))
 }
 
 async fn one_array(

@@ -30,6 +30,9 @@ pub use tokenizer::{TextStream, Tokenizer};
 const STOP_TOKENS: [&str; 5] =
     ["<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"];
 
+/// No text that people write has more, on average.
+const BYTES_PER_TOKEN: usize = 64;
+
 pub struct Checkpoint {
     source: Source,
     pub(crate) config: Config,
@@ -118,11 +121,33 @@ impl Checkpoint {
                 chat.system.is_none(),
                 "raw text has no system message: drop one or the other"
             );
-            return self.tokenizer.encode_document(&format!("{question}{prefill}"));
+            return self
+                .tokenizer
+                .encode_document(&self.within_reason(format!("{question}{prefill}"))?);
         }
         let system = chat.system.iter().map(|system| ("system", system.as_str()));
         let turns: Vec<_> = system.chain([("user", question)]).collect();
-        self.tokenizer.encode(&(self.render(&turns, chat.thinking)? + prefill))
+        self.conversation(&turns, chat.thinking, prefill)
+    }
+
+    /// The tokens of (role, content) turns, and of the opening of the reply to them.
+    pub fn conversation(
+        &self,
+        turns: &[(&str, &str)],
+        thinking: Thinking,
+        prefill: &str,
+    ) -> Result<Vec<u32>> {
+        self.tokenizer.encode(&self.within_reason(self.render(turns, thinking)? + prefill)?)
+    }
+
+    /// Spares the tokenizer a text that is far past the context.
+    fn within_reason(&self, text: String) -> Result<String> {
+        let (bytes, context) = (text.len(), self.config.geometry.context);
+        require!(
+            bytes / BYTES_PER_TOKEN <= context,
+            "the text has {bytes} bytes, and the model's context holds {context} tokens"
+        );
+        Ok(text)
     }
 
     /// A conversation of (role, content) turns, up to the start of the assistant's reply.

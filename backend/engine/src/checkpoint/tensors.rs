@@ -16,7 +16,7 @@ use shared::study::Dtype;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::source::{Source, WEIGHTS, WEIGHTS_INDEX};
-use crate::{Error, Result, error::require};
+use crate::{Error, Result, error::require, weights::EMBEDDING};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Precision {
@@ -56,9 +56,20 @@ impl Tensor {
     }
 
     /// Sizes that keep activations near 1: a vector is near 1 itself, and a matrix's rows have unit length.
-    fn random(name: &str, shape: &[usize], precision: Precision) -> std::io::Result<Self> {
-        let (centre, spread) =
-            if shape.len() == 1 { (1.0, 0.5) } else { (0.0, (12.0 / shape[1] as f32).sqrt()) };
+    fn random(
+        name: &str,
+        shape: &[usize],
+        precision: Precision,
+        loop_change: Option<f32>,
+    ) -> std::io::Result<Self> {
+        let (centre, spread) = match (shape, loop_change) {
+            ([_], Some(change)) => {
+                (if name.ends_with("layernorm_2.weight") { change } else { 1.0 }, 0.0)
+            }
+            ([_], None) => (1.0, 0.5),
+            (_, Some(_)) if name == EMBEDDING => (0.0, 12f32.sqrt()),
+            _ => (0.0, (12.0 / shape[1] as f32).sqrt()),
+        };
         let mut bytes = MmapMut::map_anon(shape.iter().product::<usize>() * precision.bytes())?;
         bytes.par_chunks_mut(1 << 16).enumerate().for_each(|(index, chunk)| {
             let mut rng =
@@ -102,6 +113,8 @@ pub struct Tensors {
     folder: PathBuf,
     /// If set, every tensor is made up, the same each time.
     random: Option<Precision>,
+    /// For a made-up Ouro whose loops agree: the size of what a sublayer adds to a residual of size 1.
+    loop_change: Option<f32>,
 }
 
 /// The weight files, downloaded if need be.
@@ -156,17 +169,22 @@ impl Tensors {
             }
             folder = file.with_file_name("");
         }
-        Ok(Self { entries, folder, random: None })
+        Ok(Self { entries, folder, random: None, loop_change: None })
     }
 
-    pub fn random(precision: Precision) -> Self {
-        Self { entries: BTreeMap::new(), folder: PathBuf::new(), random: Some(precision) }
+    pub fn random(precision: Precision, loop_change: Option<f32>) -> Self {
+        Self {
+            entries: BTreeMap::new(),
+            folder: PathBuf::new(),
+            random: Some(precision),
+            loop_change,
+        }
     }
 
     pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let precision = self.precision(name)?;
         let Some(Entry { file, data_start, info }) = self.entries.remove(name) else {
-            return Tensor::random(name, shape, precision)
+            return Tensor::random(name, shape, precision, self.loop_change)
                 .map_err(|error| Error::Invalid(error.to_string()));
         };
         if info.shape != shape {

@@ -97,12 +97,11 @@ pub struct TextStream(Vec<u8>);
 impl TextStream {
     pub fn push(&mut self, tokenizer: &Tokenizer, token: Option<u32>, is_last: bool) -> String {
         self.0.extend(token.into_iter().flat_map(|token| tokenizer.bytes(token)));
-        let is_partial = str::from_utf8(&self.0).is_err_and(|error| error.error_len().is_none());
-        if is_partial && !is_last {
-            String::new()
-        } else {
-            String::from_utf8_lossy(&std::mem::take(&mut self.0)).into()
-        }
+        let tail = self.0.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let is_partial =
+            !is_last && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let held = self.0.split_off(self.0.len() - if is_partial { tail.len() } else { 0 });
+        String::from_utf8_lossy(&std::mem::replace(&mut self.0, held)).into()
     }
 }
 

@@ -7,11 +7,11 @@ use cudarc::{driver, nvrtc};
 
 const REMEDY: &str = "Install the CUDA toolkit or looplens's `cuda12` or `cuda13` extra, or set CUDA_PATH to a folder with an `include` and a `lib`";
 
-/// For a machine with no toolkit: a folder that does for `CUDA_PATH`, made of links into NVIDIA's
-/// wheels in the Python environment that holds this program.
+/// A folder that does for `CUDA_PATH`, made of links into NVIDIA's wheels, if the Python environment
+/// that holds this program has them all. PyTorch brings only some.
 #[cfg(unix)]
 pub fn toolkit_from_wheels() -> Option<PathBuf> {
-    if cuda_path().is_some() {
+    if env::var_os("CUDA_PATH").is_some() {
         return None;
     }
     let prefix = env::current_exe().ok()?.parent()?.parent()?.to_owned();
@@ -22,12 +22,11 @@ pub fn toolkit_from_wheels() -> Option<PathBuf> {
             .flatten()
             .flatten()
     };
-    let nvrtc = find("*/lib/libnvrtc.so.*").next()?;
     // CUDA 13's wheels share one folder, and CUDA 12's have one each.
-    let own = nvrtc.parent()?.parent()?;
-    if !own.ends_with("cuda_nvrtc") {
-        return Some(own.into());
+    if find("cuda_nvcc/include/crt/mma.h").next().is_none() {
+        return Some(find("cu13/include/crt/mma.h").next()?.ancestors().nth(3)?.into());
     }
+    find("cuda_nvrtc/lib").next()?;
     let files: Vec<_> = find("cuda_nvrtc/lib/*").chain(find("cuda_*/include/*")).collect();
     let toolkit = super::adapter::cache_folder()?
         .join(format!("cuda-{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{files:?}").as_bytes())));

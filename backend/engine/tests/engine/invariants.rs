@@ -61,6 +61,7 @@ proptest! {
 fn on_a_gpu_different_edits_per_row_replay_one_graph() {
     let (_, mut gpu) =
         load(&ModelSettings { device: Device::Wgpu, cache_tokens: Some(256), ..tiny() });
+    gpu.set_wavefront_rows(1);
     let edited = |unit: usize| {
         let v: Vec<_> = (0..64).map(|i| ((i * (unit + 1)) as f32).sin() / 8.0).collect();
         let change = [Change::Add, Change::AddScaled, Change::ProjectOut][unit % 3](v);

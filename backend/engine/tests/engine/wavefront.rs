@@ -46,6 +46,18 @@ fn good_guesses_save_steps_and_change_nothing() {
 }
 
 #[test]
+fn on_a_gpu_most_steps_replay_a_graph() {
+    let (_, mut gpu) =
+        load(&ModelSettings { device: Device::Wgpu, cache_tokens: Some(256), ..tiny() });
+    run(&mut gpu, Request { taps: Vec::new(), edits: Vec::new(), ..guessable(0, 2, 60, 4) });
+    assert!(
+        gpu.tally.guessed > 50 && gpu.launches().replays > gpu.launches().passes * 3 / 4,
+        "{:?}",
+        gpu.launches()
+    );
+}
+
+#[test]
 fn bad_guesses_are_soon_given_up() {
     let sampling = Some(Sampling::greedy(100));
     let scramble = |n: usize| {
@@ -57,7 +69,7 @@ fn bad_guesses_are_soon_given_up() {
     };
     let request = [Request {
         tokens: tokens(5),
-        edits: (1..4).map(scramble).collect(),
+        edits: (1..=4).map(scramble).collect(),
         sampling,
         ..Request::default()
     }];

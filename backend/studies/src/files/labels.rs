@@ -46,6 +46,19 @@ pub fn of(
                 format!("it names none of the study's ids, such as `{}`", questions[0].id),
             ));
         }
+        // Either alone is usual. Both together are the sign of a file that counts from another start.
+        let unknown = rows.keys().filter(|id| !seen.contains(id)).min();
+        if let Some((unknown, lacking)) =
+            unknown.zip(questions.iter().find(|question| !seen.contains(&question.id)))
+        {
+            return Err(Error::file(
+                path,
+                format!(
+                    "the study has no id `{unknown}`, and this has no row for `{}`. Prompts without ids count from 0",
+                    lacking.id
+                ),
+            ));
+        }
     }
 
     let mut columns = BTreeMap::new();

@@ -175,7 +175,7 @@ impl Run {
         drop(engine);
         let is_finished =
             |folder: &RunFolder| folder.manifest.stages.iter().all(|record| record.finished);
-        if result.is_ok() && until.is_none() && !is_finished(&folder) {
+        if result.is_ok() && until.is_none() && !prepared.opinions.is_empty() {
             result = opinions::gather(prepared.opinions, &mut folder, observer);
         }
         folder.manifest.state = match &result {

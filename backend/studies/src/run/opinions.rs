@@ -2,16 +2,16 @@
 
 use std::{path::Path, sync::Arc};
 
-use engine::hub::OnDownload;
+use engine::{checkpoint::Config, hub::OnDownload};
 use shared::{
     geometry::Geometry,
     manifest::{Manifest, Stage},
     results::dynamics::{self, Opinion},
-    study::{Device, Dtype, ModelSettings, Study},
+    study::{ActivationSettings, Device, Dtype, ModelSettings, Study},
 };
 
 use super::{Desk, Observer, Prepared, Run, RunFolder, Scope};
-use crate::{Error, Result};
+use crate::{Error, Result, error::require, push::Push};
 
 /// Holds a run folder for each opinion.
 pub const FOLDER: &str = "opinions";
@@ -24,10 +24,9 @@ pub fn models(study: &Study) -> Vec<(String, ModelSettings)> {
         (format!("{loops}-loops"), ModelSettings { loops: Some(loops), ..own.clone() })
     };
     let other = |model: &ModelSettings| {
-        let name = Path::new(&model.id).file_name().unwrap_or_default().to_string_lossy();
         let device = if model.device == Device::Auto { own.device } else { model.device };
         let dtype = if model.dtype == Dtype::Auto { own.dtype } else { model.dtype };
-        (name.into(), ModelSettings { device, dtype, ..model.clone() })
+        (short_name(model), ModelSettings { device, dtype, ..model.clone() })
     };
     let unlooped = settings.control.then(|| {
         ("unlooped".into(), ModelSettings { loops: Some(1), replay_step: None, ..own.clone() })
@@ -49,33 +48,58 @@ pub fn models(study: &Study) -> Vec<(String, ModelSettings)> {
     models
 }
 
+fn short_name(model: &ModelSettings) -> String {
+    Path::new(&model.id).file_name().unwrap_or_default().display().to_string()
+}
+
 /// Checks every opinion before any work is done.
 pub(super) fn prepare(
     study: &Study,
     root: &Path,
     on_download: &Arc<OnDownload>,
 ) -> Result<Vec<Prepared>> {
-    let prepare = |(name, model): (String, ModelSettings)| {
-        let own = Study { model, second_opinion: None, published: None, ..study.clone() };
-        let prepared = Prepared::adapted(
-            own,
-            &root.join(FOLDER).join(&name),
-            on_download.clone(),
-            |study, checkpoint| {
-                checkpoint
-                    .geometry(&study.model)
-                    .map(|model| leave_out_what_cannot_be_asked(study, &model))
-            },
-        );
-        prepared.map_err(|error| Error::Invalid(format!("the second opinion `{name}`: {error}")))
+    let models = models(study);
+    require!(
+        study.second_opinion.is_none() || !models.is_empty(),
+        "[second_opinion] needs loops, models or its control"
+    );
+    let prepare = |name: &str, model: ModelSettings| {
+        let config = Config::open(&model, on_download.clone())?;
+        let mut own = Study { model, second_opinion: None, published: None, ..study.clone() };
+        let geometry = config.looped(&own.model)?;
+        leave_out_what_cannot_be_asked(&mut own, &geometry);
+        let asks = own.text.is_some()
+            || own.evals.is_some()
+            || own.steering.is_some()
+            || !own.patching.is_empty();
+        asks.then(|| Prepared::new(own, false, &root.join(FOLDER).join(name), on_download.clone()))
+            .transpose()
     };
-    models(study).into_iter().map(prepare).collect()
+    let named = |(name, model): (String, _)| {
+        prepare(&name, model)
+            .map_err(|error| Error::Invalid(format!("the second opinion `{name}`: {error}")))
+            .transpose()
+    };
+    models.into_iter().filter_map(named).collect()
 }
 
+/// The study's own model has been checked, so what fails here is a matter of this one's shape.
 fn leave_out_what_cannot_be_asked(study: &mut Study, model: &Geometry) {
     study.exit_gate.take_if(|_| !model.is_ouro());
     study.convergence.take_if(|_| model.loops == 1);
     study.patching.retain(|map| map.from_loop.is_none_or(|from| from <= model.last_loop()));
+    let edits = study
+        .evals
+        .iter_mut()
+        .map(|evals| &mut evals.edits)
+        .chain(study.answer_lens.iter_mut().map(|lens| &mut lens.edits));
+    edits.for_each(|edits| edits.retain(|edit| Push::read(edit, model).is_ok()));
+    if let Some(ActivationSettings { sites: Some(sites), tier, .. }) = &mut study.activations {
+        sites.retain(|site| model.expand(std::slice::from_ref(site)).is_ok());
+        if sites.is_empty() && tier.is_none() {
+            (study.activations, study.probes, study.label_probes) = (None, None, None);
+        }
+    }
 }
 
 /// Runs each in turn, so that only one model is in memory, and sets their figures side by side.
@@ -86,7 +110,11 @@ pub(super) fn gather(
 ) -> Result<()> {
     let opinion = |name: String, manifest: &Manifest| Opinion {
         name,
-        model: manifest.model.geometry.describe(),
+        model: format!(
+            "{}: {}",
+            short_name(&manifest.study.model),
+            manifest.model.geometry.describe()
+        ),
         figures: manifest.stages.iter().flat_map(|stage| stage.figures.clone()).collect(),
     };
     let mut results = vec![opinion("this run".into(), &folder.manifest)];
@@ -98,7 +126,12 @@ pub(super) fn gather(
             &Run::start(prepared, Scope::default(), observer)?.finish(observer)?.manifest,
         ));
     }
-    let mut desk = Desk::new(folder, folder.manifest.stages.len() - 1, observer, false)?;
-    desk.write_json(&dynamics::path(Stage::SecondOpinion), &results)?;
+    let (path, last) = (dynamics::path(Stage::SecondOpinion), folder.manifest.stages.len() - 1);
+    if folder.read_json(&path)?.as_ref() == Some(&results) {
+        return Ok(());
+    }
+    folder.manifest.files.retain(|file| file.path != path);
+    let mut desk = Desk::new(folder, last, observer, false)?;
+    desk.write_json(&path, &results)?;
     desk.close()
 }

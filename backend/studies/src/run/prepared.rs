@@ -51,25 +51,10 @@ pub struct Needs {
 impl Prepared {
     /// `replay_is_a_default` drops the study's replay if the model has loops of its own.
     pub fn new(
-        study: Study,
+        mut study: Study,
         replay_is_a_default: bool,
         root: &Path,
         on_download: Arc<OnDownload>,
-    ) -> Result<Self> {
-        Self::adapted(study, root, on_download, |study, checkpoint| {
-            if replay_is_a_default && checkpoint.is_looped() {
-                (study.model.replay, study.model.replay_step) = (None, None);
-            }
-            Ok(())
-        })
-    }
-
-    /// `adapt` may change the study once its model is known.
-    pub(super) fn adapted(
-        mut study: Study,
-        root: &Path,
-        on_download: Arc<OnDownload>,
-        adapt: impl FnOnce(&mut Study, &Checkpoint) -> engine::Result<()>,
     ) -> Result<Self> {
         let mut pinned = study.model.clone();
         let mut library = Library { commits: BTreeMap::new(), on_download: on_download.clone() };
@@ -95,7 +80,9 @@ impl Prepared {
         }
 
         let checkpoint = Checkpoint::open(&pinned, on_download.clone())?;
-        adapt(&mut study, &checkpoint)?;
+        if replay_is_a_default && checkpoint.is_looped() {
+            (study.model.replay, study.model.replay_step) = (None, None);
+        }
         let (geometry, model) = (
             checkpoint.geometry(&study.model)?,
             ModelSettings { dtype: pinned.dtype, ..study.model.clone() },

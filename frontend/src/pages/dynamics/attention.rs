@@ -67,6 +67,7 @@ fn by_loop(result: &Attention) -> Option<AnyView> {
 }
 
 fn by_head(result: &Attention, measure: usize) -> Option<AnyView> {
+    let measure = measure.max(result.change.is_empty().into());
     let cells: &Cells<f64> = [&result.change, &result.entropy, &result.sink][measure];
     let (rows, values) =
         (passes(1 + usize::from(measure == 0), cells.len(), &result.layers), cells.concat());

@@ -23,11 +23,12 @@ pub fn show(result: Arc<Convergence>) -> AnyView {
         .with_untracked(|manifest| manifest.as_ref().map_or(0, |m| m.model.geometry.loops));
     let (tokens, token) =
         choice("Path of", "path", result.paths.iter().map(|path| visible(&path.token)).collect());
-    panel(vec![tokens], move || {
-        let mut charts = steps(&result, own).unwrap_or_default();
-        charts.extend([similarity(&result), result.paths.get(token.get()).and_then(path)]);
-        charts
-    })
+    let own_steps = result.clone();
+    let charts = panel(Vec::new(), move || {
+        steps(&own_steps, own).into_iter().flatten().chain([similarity(&own_steps)]).collect()
+    });
+    (charts, panel(vec![tokens], move || vec![result.paths.get(token.get()).and_then(path)]))
+        .into_any()
 }
 
 pub fn reading(result: &Convergence) -> Option<String> {
@@ -93,7 +94,7 @@ fn steps(result: &Convergence, own: usize) -> Option<Vec<Option<AnyView>>> {
 fn similarity(result: &Convergence) -> Option<AnyView> {
     let lowest = result.similarity.iter().flatten().copied().min_by(f64::total_cmp)?;
     let side = (
-        "resid, as layer@loop",
+        "resid.K@loop",
         result.passes.iter().map(|site| site.to_string().replace("resid.", "")).collect(),
     );
     let control = result

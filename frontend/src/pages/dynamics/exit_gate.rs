@@ -108,7 +108,7 @@ fn charts(result: &ExitGate, threshold: f32) -> Option<Vec<Option<AnyView>>> {
             |t| Some(t.random_agreement),
         )),
         chosen.nll.zip(chosen.random_nll).map(|(nll, random)| {
-            let reading = format!("lose {:.2} nats each, against {random:.2} at random", nll.value);
+            let reading = format!("have an NLL of {:.2}, against {random:.2} at random", nll.value);
             trade(
                 "Loss against loops",
                 Axis::new("nats per token", Unit::Number),

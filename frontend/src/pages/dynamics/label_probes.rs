@@ -10,7 +10,7 @@ use shared::{
 
 use super::{choice, numbered, panel};
 use crate::{
-    charts::{Axis, Matrix, Plot, Series, Unit, figure, percent},
+    charts::{Axis, Heatmap, Plot, Series, Unit, figure, percent},
     run::notice,
 };
 
@@ -66,7 +66,7 @@ fn by_site(probes: &[&LabelProbe]) -> Option<AnyView> {
         .collect();
     let x = Axis::Names("site".into(), probes.iter().map(|probe| probe.site.to_string()).collect());
     let reading = format!(
-        "“{}” reads best at {} in loop {}: {}, where chance is {}.",
+        "The highest of these accuracies for “{}” is at {} in loop {}: {}, where chance is {}.",
         probe.label,
         probe.site,
         index + 1,
@@ -98,12 +98,14 @@ fn with_controls(probe: &LabelProbe) -> Option<AnyView> {
     series.extend(controls.map(|(name, dashes, pick)| {
         Series::new(name, probe.loops.iter().filter_map(pick)).control(dashes)
     }));
+    series.push(Series::level("chance", best.chance));
     let reading = format!(
-        "At {} in loop {}, the probe gets {} and its best control, {name}, {}.",
+        "At {} in loop {}, the probe gets {} and its best control, {name}, {}. Chance is {}.",
         probe.site,
         index + 1,
         percent(best.test_accuracy),
-        percent(strongest)
+        percent(strongest),
+        percent(best.chance)
     );
     let plot = Plot {
         x: Axis::loops(probe.loops.len()),
@@ -126,11 +128,12 @@ fn transfer(probe: &LabelProbe) -> Option<AnyView> {
     );
     let [rows, columns] =
         ["trained in loop", "tested in loop"].map(|title| numbered(title, 1..=values.len()));
-    let chance = (100.0 * first.chance).floor() / 100.0;
+    let chart =
+        Heatmap { neutral: first.chance, ..Heatmap::new(rows, columns, values, "accuracy") };
     Some(figure(
         "Label from loop to loop",
         reading,
-        format!("{}.", first.sample()),
-        Matrix::of_values(rows, columns, values, chance, "accuracy"),
+        format!("{}. Chance is {}.", first.sample(), percent(first.chance)),
+        chart,
     ))
 }

@@ -35,7 +35,7 @@ fn charts(map: &PatchMap) -> Vec<Option<AnyView>> {
     let control = map.control.as_ref().map(|cells| {
         let random = heatmap(map, cells);
         let reading = format!(
-            "Random changes of the same size move it by at most {:.2}, and the patches by {:.2}.",
+            "Random changes of the same size move it by at most {:.2}, and the patches by {:.2}, which is where the colours end.",
             random.reach(),
             own.reach()
         );

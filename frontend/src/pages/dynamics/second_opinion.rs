@@ -52,7 +52,7 @@ fn chart(opinions: &[Opinion], name: &str) -> Option<AnyView> {
     Some(figure(
         "Across models",
         reading,
-        "Each is a whole run. Put it beside this one, below, for its intervals.".into(),
+        "Each is a whole run in `opinions`, whose own pages have the intervals.".into(),
         plot,
     ))
 }

@@ -77,7 +77,7 @@ struct ChatToken {
 #[derive(Clone, Serialize, JsonSchema)]
 struct Candidate {
     token: String,
-    logprob: f32,
+    logprob: f64,
     bytes: Vec<u8>,
 }
 
@@ -180,7 +180,7 @@ fn completion_logprobs(tokens: &[Scored], tokenizer: &Tokenizer) -> Logprobs {
 fn chat_logprobs(tokens: &[Scored], tokenizer: &Tokenizer) -> Logprobs {
     let candidate = |&(id, logprob): &(u32, f32)| Candidate {
         token: tokenizer.piece(id),
-        logprob,
+        logprob: logprob.into(),
         bytes: tokenizer.bytes(id),
     };
     let entry = |token: &Scored| {

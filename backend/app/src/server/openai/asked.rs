@@ -12,7 +12,7 @@ use shared::{
 
 use crate::server::{
     Refusal,
-    live::{Live, PLACES},
+    live::{Live, PLACES, require_room},
 };
 
 /// The reply's cap where OpenAI has none, as cache pages are reserved for the whole of it.
@@ -103,6 +103,7 @@ struct StreamOptions {
 
 /// Either kind of request, in the engine's terms.
 pub struct Order {
+    pub is_chat: bool,
     /// One per choice.
     pub requests: Vec<Request>,
     pub prompt_tokens: usize,
@@ -154,16 +155,20 @@ impl Chat {
                 }
             });
         }
-        if turns.is_empty() {
-            return Err(Refusal::bad("`messages` is empty"));
+        let context = live.model.geometry.context;
+        if !(1..=context).contains(&turns.len()) {
+            return Err(Refusal::bad(format!("there must be from 1 to {context} messages")));
         }
-        let prompt = live
-            .checkpoint
-            .tokenizer
-            .encode(&live.checkpoint.render(&turns, self.thinking.unwrap_or_default())?)?;
+        if self.top_logprobs.is_some() && self.logprobs != Some(true) {
+            return Err(Refusal::bad("`top_logprobs` needs `logprobs`"));
+        }
+        let prompt = live.checkpoint.conversation(&turns, self.thinking.unwrap_or_default(), "")?;
         self.settings.max_tokens = self.max_completion_tokens.or(self.settings.max_tokens);
         let logprobs = (self.logprobs == Some(true)).then(|| self.top_logprobs.unwrap_or(0));
-        self.settings.order(live, vec![prompt], CHAT_TOKENS, false, logprobs)
+        Ok(Order {
+            is_chat: true,
+            ..self.settings.order(live, vec![prompt], CHAT_TOKENS, false, logprobs)?
+        })
     }
 }
 
@@ -204,6 +209,7 @@ impl Settings {
         let seed =
             self.seed.map_or_else(|| getrandom::u64().unwrap_or_default(), |seed| seed as u64);
         let (prompt_tokens, mut requests) = (prompts.iter().map(Vec::len).sum(), Vec::new());
+        let mut places = 0;
         for tokens in prompts {
             let mut request = Request { tokens, loops: self.loops, ..Request::default() };
             let site = Site {
@@ -233,6 +239,8 @@ impl Settings {
                 unit: unit as u64,
                 ..Sampling::greedy(max_tokens)
             };
+            places += samples * live.places_for(&request)?;
+            require_room(places)?;
             requests.extend((0..samples).map(|unit| Request {
                 sampling: (max_tokens > 0).then(|| sampling(unit)),
                 ..request.clone()
@@ -242,6 +250,7 @@ impl Settings {
             self.stream_options.is_some_and(|options| options.include_usage == Some(true));
         let stops = stops.into_iter().filter(|stop| !stop.is_empty()).collect();
         Ok(Order {
+            is_chat: false,
             requests,
             prompt_tokens,
             stops,
@@ -257,8 +266,17 @@ impl Settings {
 fn require_harmless(name: &str, value: &Value) -> Result<(), Refusal> {
     let is_harmless = match name {
         _ if value.is_null() => true,
-        "model" | "user" | "store" | "metadata" | "service_tier" | "safety_identifier"
-        | "prompt_cache_key" => true,
+        "model"
+        | "user"
+        | "store"
+        | "metadata"
+        | "service_tier"
+        | "safety_identifier"
+        | "prompt_cache_key"
+        | "prompt_cache_retention"
+        | "parallel_tool_calls" => true,
+        "tool_choice" => *value == "none" || *value == "auto",
+        "modalities" => *value == json!(["text"]),
         "frequency_penalty" | "presence_penalty" => value.as_f64() == Some(0.0),
         "best_of" => *value == 1,
         "logit_bias" => *value == json!({}),

@@ -8,13 +8,14 @@ use std::{convert::Infallible, sync::Arc};
 
 use axum::{
     Json, Router,
-    body::{self, Body},
+    body::{self, Body, Bytes},
     extract::Path,
     http::{StatusCode, header},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{
@@ -25,6 +26,9 @@ use answer::{Answer, Form, ModelCard, Usage};
 use asked::{Chat, Completion, Order};
 use choice::{Choice, Delta};
 
+/// Fields of several possible shapes are parsed by way of a tree, which takes many times their text.
+const MAX_COMMAS: usize = 1_000_000;
+
 pub fn router() -> Router<Option<Arc<Live>>> {
     Router::new()
         .route(
@@ -32,18 +36,8 @@ pub fn router() -> Router<Option<Arc<Live>>> {
             get(async |Model(live): Model| Json(ModelCard::new(&live.model.id).in_a_list())),
         )
         .route("/models/{*id}", get(model))
-        .route(
-            "/completions",
-            post(async |Model(live): Model, Json(asked): Json<Completion>| {
-                answer(asked.order(&live)?, false, live).await
-            }),
-        )
-        .route(
-            "/chat/completions",
-            post(async |Model(live): Model, Json(asked): Json<Chat>| {
-                answer(asked.order(&live)?, true, live).await
-            }),
-        )
+        .route("/completions", post(|model, body| answer(model, body, Completion::order)))
+        .route("/chat/completions", post(|model, body| answer(model, body, Chat::order)))
         .fallback(async || {
             Refusal::new(
                 StatusCode::NOT_FOUND,
@@ -58,8 +52,26 @@ async fn model(Model(live): Model, Path(id): Path<String>) -> Result<Json<ModelC
     (id == live.model.id).then(|| Json(ModelCard::new(&id))).ok_or(missing)
 }
 
-async fn answer(mut order: Order, is_chat: bool, live: Arc<Live>) -> Result<Response, Refusal> {
-    let form = Form { is_chat, is_stream: order.stream, has_logprobs: order.logprobs.is_some() };
+async fn answer<T: DeserializeOwned + 'static>(
+    Model(live): Model,
+    body: Bytes,
+    order: fn(T, &Live) -> Result<Order, Refusal>,
+) -> Result<Response, Refusal> {
+    let read = move |live: &Live| {
+        if body.iter().filter(|&&byte| byte == b',').count() > MAX_COMMAS {
+            return Err(Refusal::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                format!("a body may have at most {MAX_COMMAS} commas"),
+            ));
+        }
+        order(serde_json::from_slice(&body).map_err(Refusal::bad)?, live)
+    };
+    let mut order = live.aside(read).await?;
+    let form = Form {
+        is_chat: order.is_chat,
+        is_stream: order.stream,
+        has_logprobs: order.logprobs.is_some(),
+    };
     let (mut answer, count) = (form.answer(&live.model.id), order.requests.len());
     let mut deltas = deltas(&mut order, &live)?;
     if order.stream {
@@ -95,7 +107,7 @@ fn deltas(
     Ok(stream::select_all(streams.map(|(index, (updates, choice))| {
         let next = move |state: Option<(_, Choice, Arc<Live>)>| async move {
             let Some((mut updates, mut choice, live)) = state else { return Ok(None) };
-            let stopped = Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, "the engine has stopped");
+            let stopped = Refusal::internal("the engine has stopped");
             let delta = choice.take(
                 &TryStreamExt::try_next(&mut updates).await?.ok_or(stopped)?,
                 &live.checkpoint.tokenizer,
@@ -155,12 +167,14 @@ pub async fn reword(response: Response) -> Response {
         return response;
     }
     let (mut parts, text) = response.into_parts();
-    if parts.status == StatusCode::UNPROCESSABLE_ENTITY {
-        parts.status = StatusCode::BAD_REQUEST;
-    }
     let text = body::to_bytes(text, usize::MAX).await.unwrap_or_default();
     parts.headers.remove(header::CONTENT_TYPE);
     parts.headers.remove(header::CONTENT_LENGTH);
-    let error = error(parts.status, &String::from_utf8_lossy(&text));
+    let message = if text.is_empty() {
+        parts.status.to_string()
+    } else {
+        String::from_utf8_lossy(&text).into()
+    };
+    let error = error(parts.status, &message);
     (parts, Json(error)).into_response()
 }

@@ -79,6 +79,11 @@ impl Answers {
                 && !cue.trim().is_empty(),
             "[answer_lens] needs a sequence, a cue, and cuts from 0 to 1"
         );
+        require!(
+            context.checkpoint.tokenizer.encode(&cue)?.len() <= ENDING / 2,
+            "[answer_lens] takes a cue of at most {} tokens",
+            ENDING / 2
+        );
         let gold = |seq_id: usize| match &context.outlines[seq_id].question.task {
             Some(Task::Math { gold }) => Some((seq_id, number::gold(gold).ok()?)),
             _ => None,
@@ -101,6 +106,22 @@ impl Answers {
         let (model, seed) = (context.model.clone(), context.study.seed);
         let edit = |(index, edit)| {
             let (name, pushes) = Push::with_controls(edit, index, &model, seed)?;
+            let outline = &context.outlines[questions[0].seq_id];
+            let spans = positions::to_edit(
+                &edit.positions,
+                &outline.tokens,
+                outline.prompt,
+                &context.checkpoint.tokenizer,
+            )?;
+            // A pattern may match only in a reply, or in the cue.
+            if !matches!(edit.positions, Positions::Before(_)) {
+                positions::require_any(
+                    &spans,
+                    outline.longest() + ENDING,
+                    &edit.positions,
+                    &outline.question.id,
+                )?;
+            }
             Ok(Edit { name, positions: edit.positions.clone(), pushes })
         };
         let edits = edits.iter().enumerate().map(edit).collect::<Result<_>>()?;
@@ -141,8 +162,8 @@ impl Answers {
         let mut requests = Vec::new();
         for cut in &self.cuts {
             let kept = &reply.ids[..(cut * reasoning as f64).round() as usize];
-            let is_open =
-                format!("{}{}", reply.opening, tokenizer.decode(kept)).contains(THOUGHT[0]);
+            let text = format!("{}{}", reply.opening, tokenizer.decode(kept));
+            let is_open = text.rfind(THOUGHT[0]) > text.rfind(THOUGHT[1]);
             let cue = format!("{}{}", if is_open { "\n</think>" } else { "" }, self.cue);
             let ask = |answer: f64, only| -> Result<Request> {
                 // The answer is encoded in place, as it may share a token with the cue's end.

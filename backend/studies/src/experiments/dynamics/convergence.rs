@@ -31,6 +31,10 @@ pub fn new(
     context: &Context,
 ) -> Result<OnExcerpts<Settling>> {
     let loops = loops.max(context.model.loops);
+    require!(
+        context.model.is_ouro() || context.study.model.replay.is_some(),
+        "[convergence] needs a model that loops: give it a replay"
+    );
     require!(loops > 1, "[convergence] needs at least two loops");
     OnExcerpts::new(Settling { loops }, ExcerptSettings { sequences, tokens }, context)
 }

@@ -15,7 +15,7 @@ use shared::{
 };
 
 use crate::{
-    Result,
+    Error, Result,
     error::require,
     experiments::{Context, Experiment},
     run::{Desk, Lab},
@@ -107,7 +107,8 @@ impl<M: Measure> OnExcerpts<M> {
         engine::validate(
             &model,
             &measure.request(&model, &Excerpt { tokens: vec![0], positions: 0..1 }),
-        )?;
+        )
+        .map_err(|error| Error::Invalid(format!("[{}]: {error}", M::STAGE)))?;
         Ok(Self { measure, model, source, chosen, tokens: tokens.min(longest), longest, seed })
     }
 

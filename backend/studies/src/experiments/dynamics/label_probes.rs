@@ -29,7 +29,7 @@ use crate::{
     error::{At, require},
     experiments::{Context, Experiment},
     files::{arrays, labels},
-    run::Lab,
+    run::{Desk, Lab},
 };
 
 const MAX_CLASSES: usize = 32;
@@ -77,7 +77,12 @@ impl LabelProbes {
                     .iter()
                     .map(|outline| banks.get(&outline.bank).cloned())
                     .collect(),
-                (None, "correct") => return Ok(Label { name, values: None }),
+                (None, "correct") => {
+                    let is_graded = context.study.evals.is_some()
+                        || questions.iter().any(|question| question.task.is_some());
+                    require!(is_graded, "the label `correct` needs graded replies");
+                    return Ok(Label { name, values: None });
+                }
                 (None, _) => {
                     let known = Vec::from_iter(
                         columns.keys().map(String::as_str).chain(["bank", "correct"]),
@@ -111,7 +116,7 @@ impl LabelProbes {
         array: &Array,
         tokens: &[Token],
         replies: &[Sequence],
-        tick: &mut dyn FnMut(usize),
+        desk: &mut Desk,
     ) -> Result<LabelProbe, ProbeError> {
         // A reply that was cut off has no label, or the probe would learn to see length.
         let graded = |reply: &Sequence| {
@@ -131,6 +136,7 @@ impl LabelProbes {
             loops: Vec::new(),
             transfer: Vec::new(),
         };
+        let renumbered = by_class(tokens, &values);
         for trained_in in 0..loops {
             let target = Target::Label {
                 classes: tokens.iter().map(class).collect(),
@@ -138,9 +144,10 @@ impl LabelProbes {
             };
             let trial = Trial {
                 target: &target,
-                ..Trial::of_loops(array, tokens, &self.settings, self.seed)
+                ..Trial::of_loops(array, &renumbered, &self.settings, self.seed)
             };
-            let Trained { probe, result: own, classes, predictions } = trial.run(tick)?;
+            let Trained { probe, result: own, classes, predictions } =
+                trial.run(&mut |_| desk.tick())?;
             let accuracy = |tested_in: usize| {
                 let examples: Vec<_> = predictions
                     .iter()
@@ -160,8 +167,30 @@ impl LabelProbes {
             result.classes = classes.into_iter().map(|class| names[class].clone()).collect();
             result.loops.push(own);
         }
+        for name in
+            names.iter().filter(|name| !result.classes.contains(name) && site == self.sites[0])
+        {
+            desk.note(&format!(
+                "`{}`: too few sequences have `{name}` to train and test on, so it is left out",
+                label.name
+            ));
+        }
         Ok(result)
     }
+}
+
+/// Renumbers the sequences so that every fourth of each class is held out, however they are ordered.
+fn by_class(tokens: &[Token], values: &[Option<String>]) -> Vec<Token> {
+    let mut counts = HashMap::new();
+    let rank = |value| *counts.entry(value).and_modify(|count| *count += 1).or_insert(0);
+    let ranks: Vec<i64> = values.iter().map(rank).collect();
+    tokens
+        .iter()
+        .map(|&token| Token {
+            seq_id: 4 * token.seq_id + ranks[token.seq_id as usize] % 4,
+            ..token
+        })
+        .collect()
 }
 
 impl Experiment for LabelProbes {
@@ -199,7 +228,7 @@ impl Experiment for LabelProbes {
                 &Array::parse(&file).at(&path)?,
                 &tokens,
                 &replies,
-                &mut |_| lab.desk.tick(),
+                &mut lab.desk,
             ) {
                 // Which replies are right is not known beforehand, and must not cost the rest of the study.
                 Err(thin @ (ProbeError::OneClass | ProbeError::Empty(_))) => {

@@ -1,7 +1,5 @@
 //! The effect of a push against its strength and its loop, beside random and shuffled controls.
 
-use std::time::Instant;
-
 use engine::Outcome;
 use shared::{
     request::{Change, Edit, Read, Reading, Spans, Tap},
@@ -30,7 +28,7 @@ pub(super) fn run(
 ) -> Result<()> {
     let (concept, last, rows_before) =
         (subject.concept, lab.engine.geometry.last_loop(), lab.engine.tally.core_rows);
-    let started = Instant::now();
+
     let logits = |after: Loop| Site { point: Point::Logits, only: Some(after) };
     let words = |length: usize, after| Tap {
         site: logits(after),
@@ -139,7 +137,7 @@ pub(super) fn run(
         (lab.engine.tally.core_rows - rows_before).round() as usize,
         unshared * (last.index() + 1),
     );
-    result.seconds = started.elapsed().as_secs_f64();
+
     Ok(())
 }
 

@@ -16,6 +16,9 @@ use crate::{
     experiments::{Context, dynamics::continuation},
 };
 
+/// A text, and the taps that score it.
+pub type Question = (Vec<u32>, Vec<Tap>);
+
 #[derive(Serialize)]
 pub struct Map {
     pub name: String,
@@ -67,7 +70,7 @@ impl Map {
             "`{name}` covers every layer and loop, so its site is a bare name such as resid"
         );
         let sites: Vec<Site> = match settings.site.as_str() {
-            "loop_out" => vec![Point::LoopOut.into()],
+            "loop_out" | "logits" | "exit_gate" => vec![settings.site.parse()?],
             part => model
                 .core
                 .clone()
@@ -131,13 +134,8 @@ impl Map {
         self.sites.iter().map(|site| site.point.layer().unwrap_or(model.core.end)).collect()
     }
 
-    /// The texts and taps that measure a prompt of a case.
-    pub fn questions(
-        &self,
-        case: &Case,
-        prompt: &[u32],
-        model: &Geometry,
-    ) -> Vec<(Vec<u32>, Vec<Tap>)> {
+    /// For a prompt of a case. The measure is the first one's score, less the second's if there is one.
+    pub fn questions(&self, case: &Case, prompt: &[u32], model: &Geometry) -> Vec<Question> {
         let last = Some(model.last_loop());
         if !self.by_logits {
             return case
@@ -154,17 +152,12 @@ impl Map {
         )]
     }
 
-    /// The answer's score less the foil's, from the outcomes of those questions.
-    pub fn measure<'a>(&self, outcomes: impl IntoIterator<Item = &'a Outcome>) -> f64 {
-        let scores = |outcome: &Outcome| match self.by_logits {
-            true => outcome.readings[0].numbers().iter().map(|&logit| logit.into()).collect(),
-            false => continuation::log_probabilities(outcome),
-        };
-        outcomes
-            .into_iter()
-            .flat_map(scores)
-            .reduce(|answer, foil| answer - foil)
-            .unwrap_or_default()
+    /// From the outcome of one of those questions.
+    pub fn score(&self, outcome: &Outcome) -> f64 {
+        match outcome.readings[0].numbers() {
+            &[answer, foil] => f64::from(answer) - f64::from(foil),
+            _ => continuation::log_probabilities(outcome)[0],
+        }
     }
 
     pub fn describe_measure(&self) -> &'static str {
@@ -207,6 +200,7 @@ impl Case {
             .chain(&case.foil)
             .map(|text| checkpoint.tokenizer.encode(text));
         let answers = answers.collect::<Result<Vec<_>, _>>()?;
+        require!(answers.get(1) != answers.first(), "`{map}` has a foil that is its answer");
         for answer in &answers {
             require!(
                 !clean.is_empty() && !answer.is_empty(),

@@ -1,6 +1,7 @@
 //! Patching and ablation: one site of one loop is replaced, and the answer is measured again.
 
 mod map;
+mod patch;
 
 use std::collections::HashMap;
 
@@ -9,11 +10,11 @@ use serde_json::{Value, json};
 use shared::{
     geometry::Geometry,
     manifest::Stage,
-    request::{Change, Edit, Read, Request, Spans, Tap},
-    results::dynamics::{self, Cells, PatchMap},
+    request::{Read, Request, Spans, Tap},
+    results::dynamics::{self, PatchMap},
     site::{Loop, Site},
     stats::Estimate,
-    study::{Grain, PatchSettings},
+    study::PatchSettings,
     vector,
 };
 
@@ -24,7 +25,8 @@ use crate::{
     experiments::{Context, Experiment, fork::Clean},
     run::Lab,
 };
-use map::{Case, Donor, Map};
+use map::{Case, Donor, Map, Question};
+use patch::Patch;
 
 /// A unit is a case of a map.
 pub struct Patching {
@@ -37,8 +39,15 @@ pub struct Patching {
 struct Measured {
     unpatched: f64,
     clean: f64,
-    /// Each is the patch's measure, and then its control's.
-    cells: Cells<Vec<f64>>,
+    /// By loop, layer and column: the patch's measure, and then its control's.
+    cells: Vec<f64>,
+}
+
+impl Measured {
+    fn less(self, foil: Self) -> Self {
+        let cells = self.cells.iter().zip(foil.cells).map(|(answer, foil)| answer - foil).collect();
+        Self { unpatched: self.unpatched - foil.unpatched, clean: self.clean - foil.clean, cells }
+    }
 }
 
 /// A prompt's activations at a map's sites, by site and then position.
@@ -63,21 +72,19 @@ impl Patching {
         self.maps.iter().flat_map(|map| map.cases.iter().map(move |case| (map, case)))
     }
 
-    /// `means` is used only by a map that puts them in.
+    /// One question's score under every patch. The texts are the patched one and the clean one.
     fn measure(
         &self,
         lab: &mut Lab,
         unit: usize,
-        (map, case): (&Map, &Case),
+        map: &Map,
+        texts: [Question; 2],
         means: &Values,
+        share: f64,
     ) -> Result<Measured> {
-        let [own, clean] =
-            [&case.patched, &case.clean].map(|prompt| map.questions(case, prompt, &self.model));
-        let runs = Clean::run(lab, &map.layers(&self.model), own.iter().cloned().chain(clean))?;
-        let (patched, clean) = runs.split_at(own.len());
-        let [unpatched, clean] =
-            [patched, clean].map(|runs| map.measure(runs.iter().map(|run| &run.outcome)));
-        let (before, of_clean) = (values(lab, map, &case.patched)?, values(lab, map, &case.clean)?);
+        let runs = Clean::run(lab, &map.layers(&self.model), texts.clone())?;
+        let [unpatched, clean] = [0, 1].map(|index| map.score(&runs[index].outcome));
+        let (before, of_clean) = (values(lab, map, &texts[0].0)?, values(lab, map, &texts[1].0)?);
 
         let mut cells = Vec::new();
         for in_loop in self.model.each_loop() {
@@ -85,114 +92,63 @@ impl Patching {
             for (row, site) in
                 map.sites.iter().map(|&site| Site { only: Some(in_loop), ..site }).enumerate()
             {
-                let zeros = vec![0.0; self.model.width(site.point)];
-                let donated = |position: usize| match map.donor {
-                    Donor::CleanPrompt => &of_clean[&site][position],
-                    Donor::Loop(from) => &before[&Site { only: Some(from), ..site }][position],
+                let zeros = vec![vec![0.0; self.model.width(site.point)]];
+                let donated = match map.donor {
+                    Donor::CleanPrompt => &of_clean[&site],
+                    Donor::Loop(from) => &before[&Site { only: Some(from), ..site }],
                     Donor::Zero => &zeros,
                     // Position 0 is an attention sink. It is no part of the mean, and keeps its value.
-                    Donor::Mean if position == 0 => &before[&site][0],
-                    Donor::Mean => &means[&site][0],
+                    Donor::Mean => &vec![before[&site][0].clone(), means[&site][0].clone()],
                 };
+                let patch =
+                    Patch { site, before: &before[&site], donated, head_dim: self.model.head_dim };
                 for column in 0..map.columns.len() {
-                    let purpose = [unit, in_loop.index(), row, column];
-                    variants.extend(self.edits(
-                        map,
-                        site,
-                        column,
-                        &before[&site],
-                        donated,
-                        purpose,
-                    ));
+                    variants.push(patch.edits(map.by, column, None));
+                    let control = || {
+                        patch.edits(
+                            map.by,
+                            column,
+                            Some((self.seed, [unit, in_loop.index(), row, column])),
+                        )
+                    };
+                    variants.extend(map.control.then(control));
                 }
             }
 
             // A patch that changes no value is not run.
-            let forks = |edits: &Vec<Edit>| {
-                Vec::from_iter(
-                    patched
-                        .iter()
-                        .zip(&own)
-                        .map(|(run, (_, taps))| run.fork(edits.clone(), taps.clone())),
-                )
-            };
-            let outcomes = lab.run(
-                variants.iter().filter(|edits| !edits.is_empty()).flat_map(forks),
-                1.0 / self.model.loops as f64,
-            )?;
-            let mut measures = outcomes.chunks(own.len()).map(|outcomes| map.measure(outcomes));
-            let measures: Vec<_> = variants
+            let forks = variants
                 .iter()
-                .map(|edits| {
-                    if edits.is_empty() { None } else { measures.next() }.unwrap_or(unpatched)
-                })
-                .collect();
-            let each = 1 + usize::from(map.control);
-            cells.push(
-                measures
-                    .chunks(each * map.columns.len())
-                    .map(|row| row.chunks(each).map(Vec::from).collect())
-                    .collect(),
-            );
-        }
-        Ok(Measured { unpatched, clean, cells })
-    }
-
-    /// A cell's edits, and then its control's: at each position, a change as large in a random direction.
-    fn edits<'a>(
-        &self,
-        map: &Map,
-        site: Site,
-        column: usize,
-        before: &[Vec<f32>],
-        donated: impl Fn(usize) -> &'a Vec<f32>,
-        purpose: [usize; 4],
-    ) -> Vec<Vec<Edit>> {
-        let (positions, width, head) = (0..before.len(), 0..before[0].len(), self.model.head_dim);
-        let (positions, columns) = match map.by {
-            Grain::Layer => (positions, width),
-            Grain::Position => (column..column + 1, width),
-            Grain::Head => (positions, column * head..(column + 1) * head),
-        };
-        let mut variants = vec![Vec::new(); 1 + usize::from(map.control)];
-        for position in positions {
-            let (old, new) =
-                (&before[position][columns.clone()], &donated(position)[columns.clone()]);
-            for (index, edits) in variants.iter_mut().enumerate().filter(|_| old != new) {
-                let mut value = before[position].clone();
-                if index == 0 {
-                    value[columns.clone()].copy_from_slice(new);
-                } else {
-                    let direction =
-                        vector::random(old.len(), self.seed, &[&purpose[..], &[position]].concat());
-                    vector::add(
-                        &mut value[columns.clone()],
-                        vector::distance(old, new),
-                        &vector::with_norm(&direction, 1.0),
-                    );
-                }
-                edits.push(Edit {
-                    site,
-                    positions: (position..position + 1).into(),
-                    change: Change::Replace(value),
-                });
+                .filter(|edits| !edits.is_empty())
+                .map(|edits| runs[0].fork(edits.clone(), texts[0].1.clone()));
+            let mut outcomes = lab.run(forks, share / self.model.loops as f64)?.into_iter();
+            for edits in &variants {
+                let outcome = if edits.is_empty() { None } else { outcomes.next() };
+                cells.push(outcome.map_or(unpatched, |outcome| map.score(&outcome)));
             }
         }
-        variants
+        Ok(Measured { unpatched, clean, cells })
     }
 
     fn summarise(&self, map: &Map, cases: &[Measured]) -> PatchMap {
         let over = |value: &dyn Fn(&Measured) -> f64| {
             mean(cases.iter().map(|case| [value(case)]), self.seed).unwrap_or(Estimate::exact(0.0))
         };
+        let unpatched = over(&|case| case.unpatched);
+        // Cases differ far more than a patch moves them, so a cell's interval is that of its paired change.
+        let cell = |index: usize| {
+            let change = over(&|case| case.cells[index] - case.unpatched);
+            Estimate {
+                value: over(&|case| case.cells[index]).value,
+                interval: change.interval.map(|ends| ends.map(|end| unpatched.value + end)),
+            }
+        };
         let cells = |variant: usize| {
-            let of_row = |in_loop: usize, row: usize| {
-                (0..map.columns.len())
-                    .map(|column| over(&|case| case.cells[in_loop][row][column][variant]))
-                    .collect()
-            };
-            (0..self.model.loops)
-                .map(|in_loop| (0..map.sites.len()).map(|row| of_row(in_loop, row)).collect())
+            let flat: Vec<_> = (variant..cases[0].cells.len())
+                .step_by(1 + usize::from(map.control))
+                .map(cell)
+                .collect();
+            flat.chunks(map.sites.len() * map.columns.len())
+                .map(|rows| rows.chunks(map.columns.len()).map(Vec::from).collect())
                 .collect()
         };
         PatchMap {
@@ -203,7 +159,7 @@ impl Patching {
             layers: map.layers(&self.model),
             by: map.by,
             columns: map.columns.clone(),
-            unpatched: over(&|case| case.unpatched),
+            unpatched,
             clean: (map.donor == Donor::CleanPrompt).then(|| over(&|case| case.clean)),
             cells: cells(0),
             control: map.control.then(|| cells(1)),
@@ -269,7 +225,16 @@ impl Experiment for Patching {
         for units in units.chunk_by(|&a, &b| std::ptr::eq(cases[a].0, cases[b].0)) {
             let means = means(lab, cases[units[0]].0)?;
             for &unit in units {
-                let measured = self.measure(lab, unit, cases[unit], &means)?;
+                let (map, case) = cases[unit];
+                let [patched, clean] = [&case.patched, &case.clean]
+                    .map(|prompt| map.questions(case, prompt, &self.model));
+                let share = 1.0 / patched.len() as f64;
+                let scores = patched
+                    .into_iter()
+                    .zip(clean)
+                    .map(|texts| self.measure(lab, unit, map, texts.into(), &means, share));
+                let measured =
+                    scores.collect::<Result<Vec<_>>>()?.into_iter().reduce(Measured::less);
                 lab.desk.parts.write_json(unit, &measured)?;
             }
         }
