@@ -32,7 +32,7 @@ OURO: dict[str, Any] = {
 }
 
 # For `bench --loop-change`: it makes random loops agree about as often as the real weights' do.
-LOOP_CHANGE = 0.006
+LOOP_CHANGE = 0.005
 # What was published for those. Synthetic weights must not make guessing any easier.
 MOST_AGREEMENT = (0.80, 0.91, 0.96)
 FEWEST_STEPS = 1.37

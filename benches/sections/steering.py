@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from harness import ratio, spread, table
-from runner import Failure, Runner, peer, read_json
+from runner import Failure, Runner, peer, read_json, stages
 from workload import INPUTS, LOOPED, LOOPED_TABLE
 
 DEPTH, ALPHAS, RANDOM = 15, [-0.2, 0.2], 20
@@ -71,7 +71,7 @@ def measure(runner: Runner) -> str:
         with runner.study(study) as out:
             [sweep] = read_json(out / "steering" / "results.json")
             vectors = [np.load(path) for path in sorted(out.glob("vectors/sentiment/*.npy"))]
-        seconds.append(sweep["seconds"])
+            seconds.append(stages(out)["steering"]["seconds"])
     work = {"concept": SENTIMENT, "depth": DEPTH, "alphas": ALPHAS, "random": RANDOM}
     theirs = peer("steering", looped=LOOPED, repeats=runner.repeats, **work)
     difference = largest_difference(vectors, sweep, theirs)
@@ -83,6 +83,7 @@ def measure(runner: Runner) -> str:
         f"A sweep of looped SmolLM2 at `resid.{DEPTH}`, in f32: {len(SENTIMENT['test_frames'])}"
         f" prompts, {len(ALPHAS)} alphas, each loop and all, and {2 + RANDOM} directions.\n"
         "PyTorch is batched and computes only the logits that it needs; every row runs the whole"
-        f" model. {runner.runs}\n\n{table(header, [row])}\n\n"
+        " model. looplens's time also covers decay and sample texts, and PyTorch's does not."
+        f" {runner.runs}\n\n{table(header, [row])}\n\n"
         f"Vectors, probabilities, losses and decay agree with PyTorch's to {difference:.1e}."
     )

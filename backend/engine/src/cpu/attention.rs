@@ -204,6 +204,13 @@ impl Pages {
                     count: PAGE / panel,
                     depth: head_dim,
                     stride: head_dim * panel,
+                    next: Some(
+                        &cache[pages
+                            .get(index + 1)
+                            .map_or(self.layout.values(pages[0], kv_head), |&next| {
+                                self.layout.keys(next, kv_head)
+                            })..],
+                    ),
                 };
                 let out = Out { values: scores, start: index * PAGE, stride, accumulate: false };
                 // SAFETY: the scratch is this thread's own.
@@ -237,7 +244,11 @@ impl Pages {
                 // The rest of the last page may hold anything, so it is not even multiplied by zero.
                 let depth = PAGE.min(last.position + 1 - index * PAGE);
                 let values = &cache[self.layout.values(page, kv_head)..];
-                let values = Panels { values, count: padded / panel, depth, stride: PAGE * panel };
+                let next = Some(
+                    &cache[self.layout.values(*pages.get(index + 1).unwrap_or(&page), kv_head)..],
+                );
+                let values =
+                    Panels { values, count: padded / panel, depth, stride: PAGE * panel, next };
                 let out = Out { values: mixed, start: 0, stride: padded, accumulate: index > 0 };
                 // SAFETY: the scratch is this thread's own.
                 unsafe { product(isa, scores, values, out) };

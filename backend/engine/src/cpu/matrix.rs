@@ -72,7 +72,7 @@ impl Matrix {
                     product(
                         self.isa,
                         x,
-                        Panels { values, count, depth: self.inputs, stride: size },
+                        Panels { values, count, depth: self.inputs, stride: size, next: None },
                         out,
                     )
                 };

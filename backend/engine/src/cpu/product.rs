@@ -20,6 +20,8 @@ pub struct Panels<'a, E> {
     pub count: usize,
     pub depth: usize,
     pub stride: usize,
+    /// The panels that are read next, if they do not simply follow. They are prefetched meanwhile.
+    pub next: Option<&'a [E]>,
 }
 
 /// `count` rows, which start `stride` values apart.
@@ -127,17 +129,33 @@ unsafe fn tile<S: Lanes, E: Stored, const R: usize, const P: usize>(
         }
         let inputs = x.values.as_ptr().add(row * x.stride);
         let weights = panels.values.as_ptr().add(panel * panels.stride);
-        for k in 0..panels.depth {
-            for p in 0..P {
-                let at = weights.add(p * panels.stride + k * width);
-                simd.prefetch(at.wrapping_byte_add(AHEAD / P));
-                let [low, high] = E::load(simd, at);
-                for r in 0..R {
-                    let input = simd.splat_f32s(*inputs.add(r * x.stride + k));
-                    sums[r][p][0] = simd.mul_add_e_f32s(input, low, sums[r][p][0]);
-                    sums[r][p][1] = simd.mul_add_e_f32s(input, high, sums[r][p][1]);
+        let ahead = panels.next.map_or(AHEAD / P, |next| {
+            next.as_ptr().addr().wrapping_sub(panels.values.as_ptr().addr())
+        });
+        let mut step = std::convert::identity(
+            #[inline(always)]
+            |k: usize, starts_a_line: bool| {
+                for p in 0..P {
+                    let at = weights.add(p * panels.stride + k * width);
+                    if starts_a_line {
+                        simd.prefetch(at.wrapping_byte_add(ahead));
+                    }
+                    let [low, high] = E::load(simd, at);
+                    for r in 0..R {
+                        let input = simd.splat_f32s(*inputs.add(r * x.stride + k));
+                        sums[r][p][0] = simd.mul_add_e_f32s(input, low, sums[r][p][0]);
+                        sums[r][p][1] = simd.mul_add_e_f32s(input, high, sums[r][p][1]);
+                    }
                 }
-            }
+            },
+        );
+        // In pairs, which halves the arithmetic on addresses.
+        for pair in 0..panels.depth / 2 {
+            step(2 * pair, true);
+            step(2 * pair + 1, width * size_of::<E>() >= 64);
+        }
+        if panels.depth % 2 == 1 {
+            step(panels.depth - 1, false);
         }
         for r in 0..R {
             target(r).write_unaligned(sums[r]);
