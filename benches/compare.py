@@ -20,6 +20,7 @@ from sections import (
     overheads,
     patching,
     probe,
+    scale,
     server,
     start,
     steering,
@@ -44,6 +45,8 @@ SECTIONS: dict[str, Callable[[Runner], str]] = {
     "probe": probe.measure,
     "evals": evals.measure,
     "capture": capture.measure,
+    "contexts": scale.contexts,
+    "scale": scale.runs,
 }
 
 

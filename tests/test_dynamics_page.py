@@ -150,7 +150,7 @@ def test_pointing_at_a_cell_of_a_shrunken_map_reads_it_out(page, run):
     found, chart = results(run, "patching")[0], figure(page, "Patching map")
     cells = np.concatenate(values(found["cells"]))
     chart.scroll_into_view_if_needed()
-    frame = chart.locator("path[fill=none]").bounding_box()
+    frame = chart.locator("path[fill=none]").first.bounding_box()
     for row, position in ((0, 0), (4, 3), (11, cells.shape[1] - 1)):
         page.mouse.move(
             frame["x"] + frame["width"] * (position + 0.5) / cells.shape[1],

@@ -284,7 +284,7 @@ def test_options_that_change_nothing_are_accepted(client):
         (complete, {"frequency_penalty": 0.5}, "frequency_penalty"),
         (complete, {"extra_body": {"loop": 2}}, "`loop`"),
         (complete, {"extra_body": {"steer": [{"vector": [1], "at": "resid.1"}]}}, "64"),
-        (chat, {"messages": []}, "empty"),
+        (chat, {"messages": []}, "from 1 to"),
         (chat, {"messages": [{"role": "tool", "content": "4", "tool_call_id": "a"}]}, "tool"),
         (chat, {"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "text parts"),
         (chat, {"response_format": {"type": "json_object"}}, "response_format"),
@@ -311,7 +311,10 @@ def mixed_request(client, number):
     answer = complete(
         client,
         TEXT * (1 + number % 5),
-        temperature=1, seed=number, logprobs=1, max_tokens=20 + number,
+        temperature=1,
+        seed=number,
+        logprobs=1,
+        max_tokens=20 + number,
         extra_body={"loops": 1 + number % 4, "steer": steer[: number % 2]},
     )
     return answer.choices

@@ -38,7 +38,7 @@ def test_the_manifest_lists_every_result(tiny_run):
     manifest = read_json(tiny_run / "run.json")
     on_disk = {str(f.relative_to(tiny_run)): f.stat().st_size for f in tiny_run.glob("*/*")}
     assert {file["path"]: file["bytes"] for file in manifest["files"]} == on_disk
-    assert (manifest["format"], manifest["state"]) == (1, {"status": "finished"})
+    assert (manifest["format"], manifest["state"]) == (2, {"status": "finished"})
 
 
 def test_activations_and_lens_replay_the_stored_ids(tiny_run):
@@ -104,6 +104,18 @@ def test_shards_join_into_the_run_of_one_process(tiny_run, tmp_path):
     parts = list((tmp_path / "run").glob("parts/*/*.part"))
     assert len(parts) == 3 * 12
     parts[0].write_bytes(parts[0].read_bytes()[1:])
+    looplens(*run)
+    assert checksums(tmp_path / "run") == checksums(tiny_run)
+
+
+def test_units_made_from_other_replies_are_made_again(tiny_run, tmp_path):
+    """Replies written again on another device may differ, though their settings do not."""
+    run = ["run", write_study(tmp_path), "--out", tmp_path / "run"]
+    looplens(*run, "--until", "evals")
+    looplens(*run, "--until", "activations", "--shard", "0/2")
+    [parts] = (tmp_path / "run" / "parts").iterdir()
+    (parts / "input").write_text("0" * 16)
+    shutil.copy(parts / "2.part", parts / "0.part")
     looplens(*run)
     assert checksums(tmp_path / "run") == checksums(tiny_run)
 

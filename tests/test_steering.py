@@ -111,7 +111,9 @@ def test_vectors_sweep_and_decay_match_the_oracle(tmp_path, replay):
         )
 
     # Of five injections, those in loops 2, 3 and 4 skip one, two and three of four loops.
-    assert sweep["core_rows"] / sweep["unshared_rows"] == pytest.approx(14 / 20, abs=0.01)
+    # Each also skips the layers before its push.
+    share = (14 - 5 * depth / (2 if replay else 3)) / 20
+    assert sweep["core_rows"] / sweep["unshared_rows"] == pytest.approx(share, abs=0.01)
 
 
 def test_a_vector_from_a_run_brings_its_site_and_norm(tmp_path):

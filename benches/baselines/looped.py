@@ -43,7 +43,7 @@ class Looped:
         llama = load(source, "float32")
         llama.set_attn_implementation("grouped")
         self.model, self.head = llama.model, llama.lm_head.weight
-        self.tokenizer = AutoTokenizer.from_pretrained(source)
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(source)
         self.start, self.end = core
         self.loops = loops
 

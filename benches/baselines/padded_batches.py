@@ -10,7 +10,7 @@ from baselines.llama import load
 
 def main(source: str, questions: list[str], batch: int, cap: int) -> dict[str, Any]:
     """A length includes the stop token."""
-    tokenizer = AutoTokenizer.from_pretrained(source, padding_side="left")
+    tokenizer: Any = AutoTokenizer.from_pretrained(source, padding_side="left")
 
     def answer(dtype: str, questions: list[str], cap: int) -> dict[str, Any]:
         model, lengths = load(source, dtype), []

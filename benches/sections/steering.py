@@ -24,14 +24,14 @@ SENTIMENT: dict[str, list[Any]] = {
 }
 
 
-def write_study() -> str:
+def write_study(alphas: list[float]) -> str:
     concept = "".join(f"{name} = {json.dumps(value)}\n" for name, value in SENTIMENT.items())
     (INPUTS / "sentiment.toml").write_text(concept)
     return f"""name = "steering"
 {LOOPED_TABLE}
 [steering]
 depths = [{DEPTH}]
-alphas = {ALPHAS}
+alphas = {alphas}
 random = {RANDOM}
 concepts = [{{ source = "sentiment.toml" }}]
 """
@@ -66,12 +66,15 @@ def largest_difference(vectors: list[Any], sweep: dict[str, Any], theirs: dict[s
 
 
 def measure(runner: Runner) -> str:
-    study, seconds = write_study(), []
+    whole, seconds = [], []
     for _ in range(runner.repeats):
-        with runner.study(study) as out:
+        with runner.study(write_study([])) as out:
+            rest = stages(out)["steering"]["seconds"]
+        with runner.study(write_study(ALPHAS)) as out:
             [sweep] = read_json(out / "steering" / "results.json")
             vectors = [np.load(path) for path in sorted(out.glob("vectors/sentiment/*.npy"))]
-            seconds.append(stages(out)["steering"]["seconds"])
+            whole.append(stages(out)["steering"]["seconds"])
+        seconds.append(whole[-1] - rest)
     work = {"concept": SENTIMENT, "depth": DEPTH, "alphas": ALPHAS, "random": RANDOM}
     theirs = peer("steering", looped=LOOPED, repeats=runner.repeats, **work)
     difference = largest_difference(vectors, sweep, theirs)
@@ -83,7 +86,8 @@ def measure(runner: Runner) -> str:
         f"A sweep of looped SmolLM2 at `resid.{DEPTH}`, in f32: {len(SENTIMENT['test_frames'])}"
         f" prompts, {len(ALPHAS)} alphas, each loop and all, and {2 + RANDOM} directions.\n"
         "PyTorch is batched and computes only the logits that it needs; every row runs the whole"
-        " model. looplens's time also covers decay and sample texts, and PyTorch's does not."
+        " model. looplens's stage also follows decay and writes sample texts, so its sweep is the"
+        f" stage's {spread(whole)} s less the same stage with no alphas."
         f" {runner.runs}\n\n{table(header, [row])}\n\n"
         f"Vectors, probabilities, losses and decay agree with PyTorch's to {difference:.1e}."
     )

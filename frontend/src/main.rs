@@ -12,11 +12,7 @@ use leptos::{context::Provider, mount::mount_to_body, prelude::*, task::spawn_lo
 use link::Link;
 use pages::{PAGES, Page};
 use run::Run;
-use source::{Origin, Source};
-
-/// The API, if looplens served this page.
-#[derive(Clone)]
-pub struct Server(pub Option<Source>);
+use source::{Origin, Server, Source};
 
 fn main() {
     // A run from elsewhere may hold anything, and must never leave a page that only looks alive.

@@ -22,6 +22,10 @@ pub enum Source {
     Files(Arc<BTreeMap<String, (String, u64)>>),
 }
 
+/// The API, if looplens served this page.
+#[derive(Clone)]
+pub struct Server(pub Option<Source>);
+
 pub enum Origin {
     /// The API.
     Server(Source),

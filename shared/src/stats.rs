@@ -62,6 +62,10 @@ impl Estimate {
     }
 }
 
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
 /// A mean over tokens that come in groups, such as the tokens of one question.
 #[derive(Clone, Debug, Default)]
 pub struct GroupedMean {

@@ -1,35 +1,12 @@
 //! What it costs to keep activations: four growing sets of sites.
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString, VariantNames};
 
 use crate::{
     geometry::Geometry,
     site::{Part, Site},
-    study::Store,
+    study::{Store, Tier},
 };
-
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Display,
-    EnumString,
-    VariantNames,
-    Serialize,
-    Deserialize,
-)]
-#[strum(ascii_case_insensitive)]
-pub enum Tier {
-    A,
-    B,
-    C,
-    D,
-}
 
 /// Each part, the first tier that has it, and whether the original study's table counts it.
 const PARTS: [(Part, Tier, bool); 12] = [

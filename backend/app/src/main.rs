@@ -10,7 +10,10 @@ mod terminal;
 use std::{io::ErrorKind, process::ExitCode};
 
 use clap::{Parser, Subcommand};
-use commands::{bench, budget, check, export, generate, grade, lens, probe, serve, study, submit};
+use commands::{
+    bench, budget, capture, check, export, generate, grade, import, lens, probe, serve, study,
+    submit,
+};
 
 /// A workbench for looped language models
 #[derive(Parser)]
@@ -36,7 +39,7 @@ enum Command {
     /// Generate text, steered if you like
     Generate(generate::Generate),
     /// Record the activations of some text
-    Capture(study::Capture),
+    Capture(capture::Capture),
     /// Show the storage that each tier of activations takes
     Budget(budget::Budget),
     /// Grade saved replies
@@ -46,7 +49,7 @@ enum Command {
     /// Show what each loop predicts for a prompt
     Lens(lens::Lens),
     /// Turn the files of mild-rgb's study of Ouro into a run
-    Import(study::Import),
+    Import(import::Import),
     /// Serve the viewer for some runs, and with --model the playground and the API
     Serve(serve::Serve),
     /// Make a static site of a run, for any host

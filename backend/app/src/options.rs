@@ -15,7 +15,7 @@ use shared::{
     study::{ChatSettings, Device, Dtype, ModelSettings, TextSettings, Thinking},
 };
 use strum::VariantNames;
-use studies::{experiments::text, files::study, run::RunFolder};
+use studies::{experiments::text, files::study, folder::RunFolder};
 
 use crate::progress;
 

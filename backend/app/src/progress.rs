@@ -1,14 +1,15 @@
 //! Progress on standard error: a bar on a terminal, and a line now and then in a log.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
-use engine::hub::OnDownload;
+use engine::{Engine, Outcome, Outcomes, hub::OnDownload};
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
-use shared::manifest::StageRecord;
-use studies::run::Observer;
+use shared::{manifest::StageRecord, request::Request};
+use studies::folder::Observer;
 
 const STEPS: f64 = 1000.0;
 const LOG_EVERY: Duration = Duration::from_secs(20);
@@ -104,4 +105,24 @@ impl Observer for Stages {
         self.0 = None;
         eprintln!("{message}");
     }
+}
+
+/// Runs requests under a progress bar, and prints each outcome once those before it are printed.
+pub fn in_order(
+    engine: &mut Engine,
+    requests: Vec<Request>,
+    mut print: impl FnMut(usize, Outcome) -> std::io::Result<()>,
+) -> anyhow::Result<()> {
+    let (mut bar, count) = (Bar::new("running", 0.0), requests.len() as f64);
+    let (mut open, mut ended, mut next, mut done) = (Outcomes::default(), BTreeMap::new(), 0, 0.0);
+    engine.stream(requests, |update| {
+        done += update.share;
+        bar.update(done / count, update.positions, "tokens");
+        ended.extend(open.add(update));
+        while let Some(outcome) = ended.remove(&next) {
+            bar.aside(|| print(next, outcome))?;
+            next += 1;
+        }
+        Ok(())
+    })
 }

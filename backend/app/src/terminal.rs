@@ -52,3 +52,18 @@ macro_rules! row {
     ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
 }
 pub(crate) use row;
+
+/// A table under a title, unless it has no rows.
+pub fn titled(
+    title: &str,
+    header: Vec<String>,
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> io::Result<()> {
+    let safe = |row: Vec<String>| row.iter().map(|cell| harmless(cell)).collect();
+    let rows: Vec<_> = [header].into_iter().chain(rows).map(safe).collect();
+    if rows.len() > 1 {
+        line(format!("\n{}", harmless(title)))?;
+        table(&rows)?;
+    }
+    Ok(())
+}

@@ -1,31 +1,20 @@
 //! Compares a device with the CPU, site by site.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use serde::Serialize;
 use shared::{
-    geometry::{Family, Geometry},
+    geometry::Geometry,
     request::{Change, Edit, Read, Reading, Request, Sampling, Spans, Tap, Value},
     site::{Part, Point, Site},
     study::Dtype,
 };
 use strum::IntoEnumIterator;
 
-use crate::{
-    Engine, Error, Result,
-    checkpoint::{Config, Tensors},
-    cpu,
-    error::require,
-    gpu::adapter::{self, Adapter},
-    load::Blueprint,
-    noise,
-    plan::Draw,
-};
+use crate::{Engine, Result, cpu, noise, plan::Draw};
 
 /// More than one page, and enough rows for the wide matmul.
-const PROMPT: usize = 35;
+pub(crate) const PROMPT: usize = 35;
 /// More than attention takes in one round.
-const LONG_PROMPT: usize = 260;
+pub(crate) const LONG_PROMPT: usize = 260;
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
@@ -58,53 +47,17 @@ impl Comparison {
     }
 }
 
-/// Runs every kernel on small random models with awkward sizes and the real model's head size.
-pub(crate) fn kernels(real: &Blueprint, adapter: &Adapter, tensor_cores: bool) -> Result<()> {
-    for (family, core) in [(Family::Ouro, 0..1), (Family::Llama { step: None }, 1..2)] {
-        let (layers, sizes) = (core.end + core.start, real.geometry.clone());
-        let geometry = Geometry {
-            family,
-            layers,
-            core,
-            loops: 2,
-            hidden: 68,
-            intermediate: 270,
-            heads: 4,
-            kv_heads: 2,
-            vocab: 301,
-            context: 512,
-            ..sizes
-        };
-        let config = Config { geometry: geometry.clone(), ..real.config.clone() };
-        let small = Blueprint { config: &config, geometry, cache_tokens: Some(1024), ..*real };
-        let mut device = small.on_gpu(adapter, tensor_cores, Tensors::random(real.stored, None))?;
-        let mut cpu = small.on_cpu(Tensors::random(real.stored, None))?;
-        let compared = catch_unwind(AssertUnwindSafe(|| {
-            compare_on(
-                &mut device,
-                &mut cpu,
-                if family == Family::Ouro { LONG_PROMPT } else { PROMPT },
-            )
-        }));
-        let comparison =
-            compared.map_err(|_| Error::Device(adapter::last_panic().unwrap_or_default()))??;
-        require!(
-            comparison.fault().is_none(),
-            "{} disagrees with the CPU: {}",
-            adapter.name,
-            comparison.fault().unwrap_or_default()
-        );
-    }
-    Ok(())
-}
-
 /// The device reads prompts and samples replies, in shrinking batches and under every kind of
 /// edit. The CPU then reads the same tokens.
 pub fn compare(device: &mut Engine, cpu: &mut Engine) -> Result<Comparison> {
     compare_on(device, cpu, PROMPT)
 }
 
-fn compare_on(device: &mut Engine, cpu: &mut Engine, longest: usize) -> Result<Comparison> {
+pub(crate) fn compare_on(
+    device: &mut Engine,
+    cpu: &mut Engine,
+    longest: usize,
+) -> Result<Comparison> {
     let model = device.geometry.clone();
     let taps = taps(&model);
     let requests: Vec<_> = [(longest, 9), (3, 6), (9, 4), (1, 3), (2, 2)]

@@ -15,12 +15,12 @@ use shared::{
 use crate::{
     Error, Footprint, Outcome, Outcomes, Result, Update,
     forward::Executor,
-    job::{Job, Limits},
+    job::{Flight, Job, Limits},
     kernels::{Launches, Readings},
     planner,
     receipt::{Expected, Receipt},
     scheduler::{MAX_SEQUENCES, Scheduler},
-    wavefront::{Flight, Wavefront},
+    wavefront::Wavefront,
     weights::Constants,
 };
 
@@ -41,7 +41,7 @@ pub struct Engine {
     /// The device, in words.
     pub device: String,
     /// The devices that `auto` tried first, and why it did not take them.
-    pub passed_over: Vec<(Device, String)>,
+    pub(crate) passed_over: Vec<(Device, String)>,
 }
 
 /// The work that an engine has done.

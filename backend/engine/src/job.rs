@@ -18,7 +18,6 @@ use crate::{
     plan::{PAGE, ReadoutJob},
     scheduler::Demand,
     validate,
-    wavefront::Flight,
 };
 
 pub struct Job {
@@ -38,6 +37,27 @@ pub struct Job {
     /// The positions that updates have covered.
     pub reported: usize,
     pub is_over: bool,
+}
+
+/// A position that has been through some of its loops. A job's first flight has a sure token.
+#[derive(Default)]
+pub struct Flight {
+    pub token: u32,
+    /// The next token, as each loop so far drew it. None where the logits were not finite.
+    pub guesses: Vec<Option<u32>>,
+    /// What the last of those loops handed on.
+    pub state: Vec<f32>,
+    /// The head's input for readouts that wait for the last loop, by tap and loop.
+    pub held: HashMap<(usize, Loop), Vec<f32>>,
+    pub readings: Vec<Reading>,
+    /// It counts only if the token turns out to be right.
+    pub fault: Option<Error>,
+}
+
+impl Flight {
+    pub fn guess(&self) -> Option<u32> {
+        *self.guesses.last()?
+    }
 }
 
 /// What an engine can run. It outlives a borrow of the engine, so other threads can check requests.
@@ -179,7 +199,9 @@ impl Job {
 
     /// A name for each page of the prompt that comes before every edit. Pages of one name are equal.
     fn opening(&self) -> Vec<u128> {
-        let Request { tokens, edits, start, .. } = &self.request;
+        let Request { tokens, edits, start, sampling, .. } = &self.request;
+        // The position that draws may take several passes, and be dropped between them.
+        let sure = tokens.len() - usize::from(sampling.is_some());
         let edited =
             edits.iter().filter_map(|edit| edit.positions.first()).chain(start.as_ref().map(|_| 0));
         let mut hash = Xxh3::new();
@@ -190,7 +212,7 @@ impl Job {
             hash.update(bytemuck::cast_slice(page));
             hash.digest128()
         };
-        tokens[..edited.fold(tokens.len(), usize::min)].chunks_exact(PAGE).map(name).collect()
+        tokens[..edited.fold(sure, usize::min)].chunks_exact(PAGE).map(name).collect()
     }
 
     /// Why the reply ends, if it does with this token at this position.

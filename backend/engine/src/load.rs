@@ -6,14 +6,15 @@ use std::{
 };
 
 use shared::{
-    geometry::Geometry,
+    geometry::{Family, Geometry},
     study::{Device, Dtype, ModelSettings},
 };
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    Checkpoint, Engine, Error, Footprint, Result, check,
-    checkpoint::{Config, Precision, Tensors},
+    Checkpoint, Engine, Error, Footprint, Result,
+    check::{LONG_PROMPT, PROMPT, compare_on},
+    checkpoint::{Config, EMBEDDING, Precision, Tensors},
     cpu::Cpu,
     error::require,
     footprint::free_memory,
@@ -25,7 +26,7 @@ use crate::{
     kernels::Kernels,
     plan::PAGE,
     scheduler::MAX_SEQUENCES,
-    weights::{self, EMBEDDING},
+    weights,
 };
 
 /// The cache on a GPU that does not tell how much memory is free.
@@ -181,7 +182,7 @@ impl Blueprint<'_> {
             self.precision(),
             self.geometry.head_dim
         );
-        let record = adapter::cache_folder()
+        let record = gpu::cache_folder()
             .map(|folder| folder.join(format!("checked-{:016x}", xxh3_64(subject.as_bytes()))));
         let may_use_cores = adapter.has_tensor_cores && self.precision() == Precision::F16;
         // What is wrong with the tensor cores, if anything. It is quoted, so a cut record is no verdict.
@@ -191,9 +192,9 @@ impl Blueprint<'_> {
         {
             Some(fault) => fault,
             None => {
-                let with_cores = may_use_cores.then(|| check::kernels(self, adapter, true));
+                let with_cores = may_use_cores.then(|| check_kernels(self, adapter, true));
                 if !matches!(with_cores, Some(Ok(()))) {
-                    check::kernels(self, adapter, false)?;
+                    check_kernels(self, adapter, false)?;
                 }
                 let fault = with_cores
                     .and_then(Result::err)
@@ -253,6 +254,46 @@ impl Blueprint<'_> {
     }
 }
 
+/// Runs every kernel on small random models with awkward sizes and the real model's head size.
+fn check_kernels(real: &Blueprint, adapter: &Adapter, tensor_cores: bool) -> Result<()> {
+    for (family, core) in [(Family::Ouro, 0..1), (Family::Llama { step: None }, 1..2)] {
+        let (layers, sizes) = (core.end + core.start, real.geometry.clone());
+        let geometry = Geometry {
+            family,
+            layers,
+            core,
+            loops: 2,
+            hidden: 68,
+            intermediate: 270,
+            heads: 4,
+            kv_heads: 2,
+            vocab: 301,
+            context: 512,
+            ..sizes
+        };
+        let config = Config { geometry: geometry.clone(), ..real.config.clone() };
+        let small = Blueprint { config: &config, geometry, cache_tokens: Some(1024), ..*real };
+        let mut device = small.on_gpu(adapter, tensor_cores, Tensors::random(real.stored, None))?;
+        let mut cpu = small.on_cpu(Tensors::random(real.stored, None))?;
+        let compared = catch_unwind(AssertUnwindSafe(|| {
+            compare_on(
+                &mut device,
+                &mut cpu,
+                if family == Family::Ouro { LONG_PROMPT } else { PROMPT },
+            )
+        }));
+        let comparison =
+            compared.map_err(|_| Error::Device(adapter::last_panic().unwrap_or_default()))??;
+        require!(
+            comparison.fault().is_none(),
+            "{} disagrees with the CPU: {}",
+            adapter.name,
+            comparison.fault().unwrap_or_default()
+        );
+    }
+    Ok(())
+}
+
 /// Each kind of device, with its name or the reason that it cannot be used.
 pub fn devices() -> Vec<(Device, Result<String, String>)> {
     let name = |adapter: Result<Adapter, String>| adapter.map(|adapter| adapter.name);
@@ -283,6 +324,6 @@ mod tests {
             stored: Precision::Bf16,
             cache_tokens: None,
         };
-        check::kernels(&blueprint, &Adapter::wgpu(true).unwrap(), true).unwrap();
+        check_kernels(&blueprint, &Adapter::wgpu(true).unwrap(), true).unwrap();
     }
 }

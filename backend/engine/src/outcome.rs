@@ -18,6 +18,13 @@ pub struct Update {
     pub is_last: bool,
 }
 
+impl Update {
+    /// Its token, unless that is a stop token.
+    pub fn word(&self) -> Option<u32> {
+        self.token.filter(|_| self.stop != Some(Stop::Stop))
+    }
+}
+
 /// All the updates of one request.
 #[derive(Debug, Default, PartialEq)]
 pub struct Outcome {

@@ -5,13 +5,9 @@
 //! flights behind it are dropped, and their cache entries are simply written again. Nothing leaves
 //! the engine before its token has been through every loop, so the output is that of plain decoding.
 
-use std::collections::HashMap;
-
-use shared::{request::Reading, site::Loop};
-
 use crate::{
-    Error, Footprint,
-    job::Job,
+    Footprint,
+    job::{Flight, Job},
     planner::Leg,
     receipt::Receipt,
     scheduler::{Chunk, Scheduler},
@@ -23,27 +19,6 @@ const FULL_STEP_SURCHARGE: f32 = 0.3;
 const TRIAL_SHARE: f32 = 0.01;
 /// The most credit, in loops. It bounds the loss when guesses turn bad.
 const MAX_CREDIT: f32 = 8.0;
-
-/// A position that has been through some of its loops. A job's first flight has a sure token.
-#[derive(Default)]
-pub struct Flight {
-    pub token: u32,
-    /// The next token, as each loop so far drew it. None where the logits were not finite.
-    pub guesses: Vec<Option<u32>>,
-    /// What the last of those loops handed on.
-    pub state: Vec<f32>,
-    /// The head's input for readouts that wait for the last loop, by tap and loop.
-    pub held: HashMap<(usize, Loop), Vec<f32>>,
-    pub readings: Vec<Reading>,
-    /// It counts only if the token turns out to be right.
-    pub fault: Option<Error>,
-}
-
-impl Flight {
-    fn guess(&self) -> Option<u32> {
-        *self.guesses.last()?
-    }
-}
 
 /// Decides when to guess. Costs are in loops: the time to read the core's weights once.
 pub struct Wavefront {

@@ -4,11 +4,9 @@ use shared::geometry::Geometry;
 
 use crate::{
     Result,
-    checkpoint::{Config, Precision, Tensors},
+    checkpoint::{Config, EMBEDDING, Precision, Tensors},
     kernels::{Kernels, Norm},
 };
-
-pub const EMBEDDING: &str = "model.embed_tokens.weight";
 
 pub struct Weights<K: Kernels> {
     pub embedding: K::Matrix,

@@ -15,6 +15,8 @@ pub enum Error {
     File { path: PathBuf, problem: String },
     #[error("{}, line {line}: {problem}", path.display())]
     Line { path: PathBuf, line: usize, problem: String },
+    #[error(transparent)]
+    Probe(#[from] shared::probe::trial::ProbeError),
     /// A setting that cannot be met.
     #[error("{0}")]
     Invalid(String),

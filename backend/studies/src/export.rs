@@ -15,7 +15,7 @@ use crate::{
     Error, Result,
     error::{At, require},
     files::{arrays, study},
-    run::{RunFolder, STUDY_FILE},
+    folder::{RunFolder, STUDY_FILE},
 };
 
 /// GitHub's limit.

@@ -7,6 +7,7 @@ mod error;
 pub mod experiments;
 pub mod export;
 pub mod files;
+pub mod folder;
 pub mod grade;
 pub mod import;
 pub mod positions;

@@ -15,7 +15,7 @@ use shared::{
     vector,
 };
 
-use crate::{Error, Result, error::At, files::arrays, run::RunFolder};
+use crate::{Error, Result, error::At, files::arrays, folder::RunFolder};
 
 /// The most that the median may be. Correct ports differ by less than this in f16.
 pub const TOLERANCE: f32 = 0.05;

@@ -57,7 +57,7 @@ impl Chart for Heatmap {
         let (left, reach) = (34.0 + longest(&self.rows), self.reach());
         let width = (WIDTH - left - 6.0) / self.columns.1.len().max(1) as f64;
         let height = (330.0 / self.rows.1.len().max(1) as f64).min(30.0);
-        let is_upright = longest(&self.columns) > width.max(4.0 * CHARACTER);
+        let is_upright = longest(&self.columns) > width.max(3.0 * CHARACTER);
         let top = 24.0 + if is_upright { longest(&self.columns) } else { 10.0 };
         let bottom = top + height * self.rows.1.len() as f64;
 

@@ -13,6 +13,7 @@ pub use heatmap::Heatmap;
 pub use matrix::Matrix;
 pub use plot::{Plot, Series};
 pub use save::{save_bytes, save_csv};
+pub use shared::stats::percent;
 
 /// Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
 const PALETTE: [&str; 8] =
@@ -30,10 +31,6 @@ pub type Side = (&'static str, Vec<String>);
 /// A loop has the same colour everywhere, and nothing else has one.
 pub fn loop_colour(index: usize) -> &'static str {
     PALETTE[index % PALETTE.len()]
-}
-
-pub fn percent(share: f64) -> String {
-    format!("{:.1}%", 100.0 * share)
 }
 
 /// The class and style that shade an element by a probability.

@@ -4,8 +4,8 @@ use leptos::prelude::*;
 use shared::{
     geometry::Geometry,
     stats::Estimate,
-    study::Store,
-    tiers::{Tier, TierBudget, size_text},
+    study::{Store, Tier},
+    tiers::{TierBudget, size_text},
 };
 
 use super::heading;

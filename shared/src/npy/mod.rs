@@ -1,18 +1,23 @@
 //! NumPy's array files: `.npy`, and `.npz`, which is a zip of them.
 
+mod layout;
 mod widen;
+mod write;
 
 use std::{
     borrow::Cow,
-    io::{self, Cursor, Read, Write},
-    ops::Range,
+    io::{self, Cursor, Read},
 };
 
-use bytemuck::{Pod, cast_slice, pod_read_unaligned};
+use bytemuck::pod_read_unaligned;
 use half::f16;
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 pub use zip::CompressionMethod;
-use zip::{ZipArchive, ZipWriter, result::ZipError, write::SimpleFileOptions};
+use zip::{ZipArchive, result::ZipError};
+
+pub use layout::Layout;
+use write::header_of;
+pub use write::{Item, archive, file, header};
 
 /// NumPy's own limit.
 const MAX_HEADER: usize = 10_000;
@@ -25,7 +30,7 @@ pub enum NpyError {
     Header(io::Error),
     #[error("not a .npz archive ({0})")]
     Archive(ZipError),
-    #[error("the array holds {0}, not real numbers ")]
+    #[error("the array holds {0}, not real numbers")]
     NotReal(String),
     #[error("the array is cut short: its shape {shape:?} needs more than its {bytes} bytes")]
     Short { shape: Vec<usize>, bytes: usize },
@@ -164,116 +169,6 @@ fn read_header(file: &mut &[u8]) -> Result<NpyHeader, NpyError> {
         ));
     }
     NpyHeader::from_reader(file).map_err(NpyError::Header)
-}
-
-/// Where a `.npy` file of [tokens, loops, width] keeps each token, known from its first bytes.
-pub struct Layout {
-    pub shape: [usize; 3],
-    descr: String,
-    data_start: u64,
-    row_bytes: u64,
-}
-
-impl Layout {
-    /// `size` is the whole file's, and `tokens` what its first axis must be, if that is known.
-    pub fn parse(head: &[u8], size: u64, tokens: Option<usize>) -> Result<Self, NpyError> {
-        let mut rest = head;
-        let header = read_header(&mut rest)?;
-        let (DType::Plain(item), &[rows, loops, width]) = (header.dtype(), header.shape()) else {
-            return Err(NpyError::Layout("it is not an array of [tokens, loops, width]"));
-        };
-        let (data_start, row_bytes) = (
-            (head.len() - rest.len()) as u64,
-            loops.saturating_mul(width).saturating_mul(item.size_field()),
-        );
-        let problem = match tokens {
-            _ if header.order() == Order::Fortran => return Err(NpyError::FortranOrder),
-            _ if row_bytes == 0
-                || rows.saturating_mul(row_bytes).saturating_add(data_start) > size =>
-            {
-                "it is empty or cut short"
-            }
-            Some(tokens) if tokens as u64 != rows => {
-                "it and its meta.npz differ in their number of tokens"
-            }
-            _ => {
-                return Ok(Self {
-                    shape: [rows, loops, width].map(|n| n as usize),
-                    descr: item.to_string(),
-                    data_start,
-                    row_bytes,
-                });
-            }
-        };
-        Err(NpyError::Layout(problem))
-    }
-
-    pub fn bytes_of(&self, tokens: &Range<usize>) -> Range<u64> {
-        let start = |token: usize| self.data_start + token as u64 * self.row_bytes;
-        start(tokens.start)..start(tokens.end)
-    }
-
-    /// The start of a file like this one, with another number of tokens.
-    pub fn header(&self, tokens: usize) -> Vec<u8> {
-        header_of(&self.descr, &[tokens, self.shape[1], self.shape[2]])
-    }
-}
-
-/// A number that can be written to an array file.
-pub trait Item: Pod {
-    const DESCR: &str;
-}
-
-impl Item for f16 {
-    const DESCR: &str = "<f2";
-}
-
-impl Item for f32 {
-    const DESCR: &str = "<f4";
-}
-
-impl Item for u8 {
-    const DESCR: &str = "|u1";
-}
-
-impl Item for i32 {
-    const DESCR: &str = "<i4";
-}
-
-/// The start of a `.npy` file. The values follow in C order, so that they can be streamed.
-pub fn header<T: Item>(shape: &[usize]) -> Vec<u8> {
-    header_of(T::DESCR, shape)
-}
-
-fn header_of(descr: &str, shape: &[usize]) -> Vec<u8> {
-    const MAGIC: &[u8] = b"\x93NUMPY\x01\x00";
-    let shape: String = shape.iter().map(|length| format!("{length},")).collect();
-    let dict = format!("{{'descr': '{}', 'fortran_order': False, 'shape': ({shape})}}", descr);
-    let preamble = MAGIC.len() + size_of::<u16>();
-    let padded = (preamble + dict.len() + 1).next_multiple_of(64) - preamble - 1;
-    let dict = format!("{dict:padded$}\n");
-    [MAGIC, &(dict.len() as u16).to_le_bytes(), dict.as_bytes()].concat()
-}
-
-/// A whole `.npy` file.
-pub fn file<T: Item>(shape: &[usize], values: &[T]) -> Vec<u8> {
-    [&header::<T>(shape), cast_slice(values)].concat()
-}
-
-/// A `.npz` file of named `.npy` files.
-pub fn archive(
-    files: impl IntoIterator<Item = (String, Vec<u8>)>,
-    method: CompressionMethod,
-) -> io::Result<Vec<u8>> {
-    let mut zip = ZipWriter::new(Cursor::new(Vec::new()));
-    for (name, file) in files {
-        zip.start_file(
-            format!("{name}.npy"),
-            SimpleFileOptions::default().compression_method(method),
-        )?;
-        zip.write_all(&file)?;
-    }
-    Ok(zip.finish()?.into_inner())
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::Convergence;
+use crate::results::probes::Solved;
 
 /// No component of the gradient is larger at a solution: a tenth of scikit-learn's default.
 const TOLERANCE: f64 = 1e-5;
@@ -28,7 +28,7 @@ pub fn minimise(
     most: usize,
     function: impl Fn(&[f64]) -> (f64, Vec<f64>),
     tick: &mut dyn FnMut(),
-) -> Convergence {
+) -> Solved {
     let (mut value, mut gradient) = function(point);
     let is_flat = |gradient: &[f64]| gradient.iter().all(|g| g.abs() <= TOLERANCE);
     let mut iterations = 0;
@@ -56,7 +56,7 @@ pub fn minimise(
         iterations += 1;
         tick();
     }
-    Convergence { converged: is_flat(&gradient), iterations, objective: value }
+    Solved { converged: is_flat(&gradient), iterations, objective: value }
 }
 
 /// The two-loop recursion: minus the gradient, times an estimate of the inverse Hessian.

@@ -8,6 +8,7 @@ mod weights;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
+use crate::results::probes::Solved;
 use objective::Objective;
 
 /// Rows that one thread sums at a time. Fixed, so that the thread count changes no result.
@@ -39,14 +40,6 @@ pub struct Probe {
     pub sd: Vec<f32>,
 }
 
-/// How the solver ended.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Convergence {
-    pub converged: bool,
-    pub iterations: usize,
-    pub objective: f64,
-}
-
 impl Probe {
     /// Minimises mean cross-entropy + `l2`/2 · ‖weight‖², and calls `tick` after each iteration.
     pub fn fit(
@@ -55,7 +48,7 @@ impl Probe {
         classes: usize,
         l2: f64,
         tick: &mut dyn FnMut(),
-    ) -> (Self, Convergence) {
+    ) -> (Self, Solved) {
         let (mu, sd) = moments(features, examples);
         let objective = Objective::new(features, &mu, &sd, classes).keeping(examples);
         let mut point = vec![0.0; classes * (features.width() + 1)];

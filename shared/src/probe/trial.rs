@@ -39,6 +39,16 @@ pub enum ProbeError {
     Penalty(f64),
 }
 
+impl ProbeSettings {
+    pub fn check(&self) -> Result<(), ProbeError> {
+        if self.l2 > 0.0 && self.l2.is_finite() {
+            Ok(())
+        } else {
+            Err(ProbeError::Penalty(self.l2))
+        }
+    }
+}
+
 /// What a probe is to tell from an activation.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Target {
@@ -123,7 +133,7 @@ impl<'a> Trial<'a> {
             );
             let is_label = matches!(self.target, Target::Label { .. });
             let position = |row: usize| tokens[row / loops].pos.max(0) as f32;
-            let positions = Table {
+            let positions = || Table {
                 width: 2,
                 values: (0..tokens.len() * loops)
                     .flat_map(|row| [position(row), position(row).ln_1p()])
@@ -134,7 +144,7 @@ impl<'a> Trial<'a> {
                 norm_only_interval: norm_only.interval,
                 shuffled_accuracy: Some(shuffled.value),
                 shuffled_interval: shuffled.interval,
-                position_only: is_label.then(|| control([&positions; 2], &train.examples)),
+                position_only: is_label.then(|| control([&positions(); 2], &train.examples)),
                 token_only: (is_label && tokens.iter().all(|token| token.id.is_some()))
                     .then(|| test.accuracy(&by_token(&train, &test, tokens), None, seed)),
                 controls_converged: converged,
@@ -194,9 +204,7 @@ impl<'a> Trial<'a> {
         if count != self.tokens.len() {
             return Err(ProbeError::Metadata { tokens: count, described: self.tokens.len() });
         }
-        if !(self.settings.l2 > 0.0 && self.settings.l2.is_finite()) {
-            return Err(ProbeError::Penalty(self.settings.l2));
-        }
+        self.settings.check()?;
         let activations = self.arrays.map(|array| Activations { array, width });
         let first = activations[0].log_norms(count * loops);
         let norms = [

@@ -102,6 +102,12 @@ impl Sequence {
         format!("{}{}", self.opening, self.text)
     }
 
+    /// `correct` or `wrong`. A reply that was cut off has none, or a probe would learn to see length.
+    pub fn as_label(&self) -> Option<String> {
+        matches!(self.standing(), Standing::Correct | Standing::Wrong)
+            .then(|| self.standing().to_string())
+    }
+
     /// The engine's stop reason comes first: a reply that was cut off is neither right nor wrong.
     pub fn standing(&self) -> Standing {
         match (self.stop, self.grade.as_ref().map(|grade| grade.verdict)) {

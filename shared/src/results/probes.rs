@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{probe::Convergence, site::Site, stats::Estimate};
+use crate::{site::Site, stats::Estimate};
 
 /// A list of [`SiteProbe`].
 pub const RESULTS: &str = "probes/results.json";
@@ -41,7 +41,15 @@ pub struct Training {
     pub left_out_tokens: usize,
     pub l2: f64,
     #[serde(flatten)]
-    pub convergence: Convergence,
+    pub convergence: Solved,
+}
+
+/// How the solver ended.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Solved {
+    pub converged: bool,
+    pub iterations: usize,
+    pub objective: f64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -27,7 +27,6 @@ use strum::{Display, EnumString, VariantNames};
 use crate::{
     positions::{Interval, Positions},
     site::Site,
-    tiers::Tier,
 };
 pub use dynamics::*;
 
@@ -73,6 +72,29 @@ choice!(
     Store: F16, F32
 );
 
+/// A set of sites. Each holds the one before.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    Display,
+    EnumString,
+    VariantNames,
+)]
+#[strum(ascii_case_insensitive)]
+pub enum Tier {
+    A,
+    B,
+    C,
+    D,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelSettings {
@@ -98,6 +120,12 @@ pub struct ChatSettings {
     pub system: Option<String>,
     pub thinking: Thinking,
     pub prefill: Option<String>,
+}
+
+impl ChatSettings {
+    pub fn raw() -> Self {
+        Self { raw: true, ..Self::default() }
+    }
 }
 
 /// Exactly one source of text.

@@ -3,8 +3,8 @@ use clap::Args;
 use engine::checkpoint::Config;
 use serde_json::json;
 use shared::{
-    study::Store,
-    tiers::{Tier, size_text},
+    study::{Store, Tier},
+    tiers::size_text,
 };
 
 use crate::{

@@ -2,13 +2,16 @@ use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use engine::{Checkpoint, Engine, check};
 use serde_json::json;
-use shared::study::{Device, ModelSettings};
+use shared::{
+    stats::percent,
+    study::{Device, ModelSettings},
+};
 
-use studies::{replay, run::RunFolder};
+use studies::{folder::RunFolder, replay};
 
 use crate::{
     options::{self, ModelOptions},
-    progress, report,
+    progress,
     terminal::{self, row},
 };
 
@@ -65,7 +68,7 @@ impl Check {
                 "{} beside the CPU, where {:.0e} is allowed",
                 chosen.device, comparison.tolerance
             );
-            report::titled(&title, row!["site", "largest relative difference"], rows)?;
+            terminal::titled(&title, row!["site", "largest relative difference"], rows)?;
         }
         match fault {
             Some(fault) => bail!("{} disagrees with the CPU: {fault}", chosen.device),
@@ -90,10 +93,8 @@ fn against(run: &str, settings: &ModelSettings, json: bool) -> Result<()> {
     } else {
         let header = row!["site", "median", "99th percentile", "its probe on theirs", "on ours"];
         let rows = sites.iter().map(|site| {
-            let [theirs, ours] = site
-                .probe_accuracy
-                .map(|both| both.map(|share| format!("{:.1}%", 100.0 * share)))
-                .unwrap_or_default();
+            let [theirs, ours] =
+                site.probe_accuracy.map(|both| both.map(percent)).unwrap_or_default();
             row![
                 site.site,
                 format!("{:.1e}", site.median),
@@ -102,7 +103,7 @@ fn against(run: &str, settings: &ModelSettings, json: bool) -> Result<()> {
                 ours
             ]
         });
-        report::titled("Relative difference from the run's activations", header, rows)?;
+        terminal::titled("Relative difference from the run's activations", header, rows)?;
     }
     fault.map_or(Ok(()), |site| {
         bail!(

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::json;
 use shared::{site::Site, tiers::size_text};
-use studies::{export::export, run::RunFolder};
+use studies::{export::export, folder::RunFolder};
 
 use crate::{server::site::SITE, terminal};
 
@@ -45,7 +45,7 @@ impl Export {
             "the viewer alone takes {}. Raise --max-size",
             size_text(viewer)
         );
-        let copy = studies::run::build_whole(&self.out, |site| {
+        let copy = studies::folder::build_whole(&self.out, |site| {
             let copy = export(&run, &site.join("run"), self.max_size - viewer, &self.sites)?;
             SITE.extract(site).with_context(|| out.to_string())?;
             let page = fs::read_to_string(site.join("index.html"))?;

@@ -1,9 +1,7 @@
-use std::collections::BTreeMap;
-
 use anyhow::{Result, ensure};
 use clap::Args;
 use engine::{
-    Engine, Outcome, Outcomes,
+    Engine,
     checkpoint::{TextStream, Tokenizer},
 };
 use serde_json::json;
@@ -18,7 +16,7 @@ use studies::{positions, push::Push};
 
 use crate::{
     options::{self, Input, Opened},
-    progress::Bar,
+    progress::in_order,
     terminal,
 };
 
@@ -150,33 +148,13 @@ impl Generate {
 fn stream(engine: &mut Engine, request: Vec<Request>, tokenizer: &Tokenizer) -> Result<()> {
     let mut text = TextStream::default();
     engine.stream(request, |update| {
-        let word = update.token.filter(|_| update.stop != Some(Stop::Stop));
+        let word = update.word();
         terminal::print(&terminal::harmless(&text.push(tokenizer, word, update.is_last)))?;
         if update.is_last {
             terminal::line("")?;
         }
         if update.stop == Some(Stop::Length) {
             eprintln!("The reply was cut off at its token limit");
-        }
-        Ok(())
-    })
-}
-
-/// Runs requests under a progress bar, and prints each outcome once those before it are printed.
-pub fn in_order(
-    engine: &mut Engine,
-    requests: Vec<Request>,
-    mut print: impl FnMut(usize, Outcome) -> std::io::Result<()>,
-) -> Result<()> {
-    let (mut bar, count) = (Bar::new("running", 0.0), requests.len() as f64);
-    let (mut open, mut ended, mut next, mut done) = (Outcomes::default(), BTreeMap::new(), 0, 0.0);
-    engine.stream(requests, |update| {
-        done += update.share;
-        bar.update(done / count, update.positions, "tokens");
-        ended.extend(open.add(update));
-        while let Some(outcome) = ended.remove(&next) {
-            bar.aside(|| print(next, outcome))?;
-            next += 1;
         }
         Ok(())
     })

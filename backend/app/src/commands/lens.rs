@@ -13,9 +13,9 @@ use shared::{
 };
 use studies::{experiments::lens::Reader, positions};
 
-use super::generate::in_order;
 use crate::{
     options::{self, Input, Opened},
+    progress::in_order,
     terminal::{self, row},
 };
 

@@ -1,9 +1,11 @@
 pub mod bench;
 pub mod budget;
+pub mod capture;
 pub mod check;
 pub mod export;
 pub mod generate;
 pub mod grade;
+pub mod import;
 pub mod lens;
 pub mod probe;
 pub mod serve;

@@ -63,10 +63,10 @@ impl Probe {
                 [row![n], counts.iter().map(u64::to_string).collect(), row![recall.percent()]]
                     .concat()
             });
-        report::titled(
+        Ok(terminal::titled(
             "Confusion",
             [row!["true loop"], loops.collect(), row!["recall"]].concat(),
             rows,
-        )
+        )?)
     }
 }

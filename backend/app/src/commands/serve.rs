@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use engine::Checkpoint;
 use shared::manifest;
-use studies::run::RunFolder;
+use studies::folder::RunFolder;
 
 use crate::{
     options::{self, ModelOptions},

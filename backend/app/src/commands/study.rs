@@ -1,4 +1,4 @@
-//! The commands that fill a run folder.
+//! The commands that run a study.
 
 use std::{
     env,
@@ -9,20 +9,16 @@ use std::{
 use anyhow::{Context, Result};
 use clap::{Args, builder::PossibleValuesParser};
 use indicatif::HumanBytes;
-use shared::{
-    manifest::Stage,
-    positions::Positions,
-    study::{ActivationSettings, Store, Study},
-    tiers::Tier,
-};
+use shared::{manifest::Stage, positions::Positions, study::Study};
 use studies::{
     files::study::{self, PRESETS},
-    run::{Prepared, Run, RunFolder, Scope, Shard},
+    folder::RunFolder,
+    run::{Prepared, Run, Scope, Shard},
 };
 
 use super::serve::ServerOptions;
 use crate::{
-    options::{ChatOptions, Input, ModelOptions, choice},
+    options::{ChatOptions, ModelOptions, choice},
     progress::{self, Stages},
     report, terminal,
 };
@@ -44,6 +40,7 @@ impl Init {
 
 /// Where a study runs, and the options that override its settings.
 #[derive(Args)]
+#[command(next_help_heading = "Study")]
 pub struct StudyOptions {
     /// The run folder [default: runs/NAME]
     #[arg(long, value_name = "RUN")]
@@ -76,12 +73,12 @@ impl StudyOptions {
     }
 }
 
-fn prepare(mut study: Study, replay_is_a_default: bool, out: &Path) -> Result<Prepared> {
+pub fn prepare(mut study: Study, replay_is_a_default: bool, out: &Path) -> Result<Prepared> {
     study::anchor(&mut study, &env::current_dir()?);
     Ok(Prepared::new(study, replay_is_a_default, out, progress::downloads())?)
 }
 
-fn finish(run: Run, json: bool) -> Result<()> {
+pub fn finish(run: Run, json: bool) -> Result<()> {
     let folder = run.finish(&mut Stages::default())?;
     report::print(&folder, json)
 }
@@ -181,74 +178,4 @@ fn print_needs(prepared: &Prepared, json: bool) -> Result<()> {
         "Memory: {weights} of weights, and {cache} of cache for the longest sequence"
     ))?;
     Ok(terminal::line(format!("Disk: at most {disk}, in {}", prepared.root.display()))?)
-}
-
-#[derive(Args)]
-pub struct Capture {
-    /// Such as resid.12,q.3@2,loop_out. A * stands for every layer
-    #[arg(long, required_unless_present = "tier", value_delimiter = ',')]
-    sites: Vec<String>,
-    /// A set of sites, as `looplens budget` lists them
-    #[arg(long, ignore_case = true, value_parser = choice::<Tier>())]
-    tier: Option<Tier>,
-    /// The run folder
-    #[arg(long, value_name = "RUN")]
-    out: PathBuf,
-    #[arg(long, default_value_t, value_parser = choice::<Store>())]
-    store: Store,
-    /// Record only prompt, reply, last-prompt, A..B or before:REGEX
-    #[arg(long, default_value_t)]
-    positions: Positions,
-    #[command(flatten)]
-    input: Input,
-}
-
-impl Capture {
-    pub fn run(self, json: bool) -> Result<()> {
-        let Self { sites, tier, out, store, positions, input } = self;
-        let (model, chat, text) = input.settings()?;
-        let activations = ActivationSettings {
-            sites: Some(sites),
-            tier,
-            positions,
-            store,
-            ..ActivationSettings::default()
-        };
-        let study = Study {
-            name: "capture".into(),
-            model,
-            chat,
-            text: Some(text),
-            activations: Some(activations),
-            ..Study::default()
-        };
-        finish(
-            Run::start(prepare(study, false, &out)?, Scope::default(), &mut Stages::default())?,
-            json,
-        )
-    }
-}
-
-#[derive(Args)]
-pub struct Import {
-    /// The published folder or any part of it, or its data set's id on the hub
-    #[arg(value_name = "FOLDER")]
-    source: String,
-    /// A new run folder
-    #[arg(long, value_name = "RUN")]
-    out: PathBuf,
-}
-
-impl Import {
-    pub fn run(self, json: bool) -> Result<()> {
-        report::print(
-            &studies::import::import(
-                &self.source,
-                &self.out,
-                progress::downloads(),
-                &mut Stages::default(),
-            )?,
-            json,
-        )
-    }
 }

@@ -11,7 +11,8 @@ use clap::{Args, value_parser};
 use serde::Serialize;
 use studies::{
     files::study,
-    run::{self, JOBS_FOLDER, Prepared, STUDY_FILE},
+    folder::{JOBS_FOLDER, STUDY_FILE},
+    run::{self, Prepared},
 };
 
 use super::study::StudyOptions;
@@ -39,7 +40,7 @@ pub struct Submit {
     #[command(flatten)]
     options: StudyOptions,
     /// Passed to each sbatch, as in: -- --partition gpu --gres gpu:1
-    #[arg(last = true, value_name = "SBATCH OPTIONS")]
+    #[arg(last = true, help_heading = "Slurm", value_name = "SBATCH OPTIONS")]
     sbatch: Vec<String>,
 }
 

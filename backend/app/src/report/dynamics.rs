@@ -7,12 +7,11 @@ use shared::{
     results::dynamics::{
         AnswerLens, Attention, Convergence, ExitGate, LabelProbe, Opinion, PatchMap, path,
     },
-    stats::Estimate,
+    stats::{Estimate, percent},
 };
-use studies::run::RunFolder;
+use studies::folder::RunFolder;
 
-use super::titled;
-use crate::terminal::row;
+use crate::terminal::{row, titled};
 
 #[derive(Serialize)]
 pub struct Dynamics {
@@ -38,7 +37,7 @@ impl Dynamics {
         })
     }
 
-    pub fn print(&self) -> Result<()> {
+    pub fn print(&self) -> std::io::Result<()> {
         let plain = |estimate: Option<&Estimate>| estimate.map(Estimate::plain).unwrap_or_default();
         let fine = |estimate: Estimate| format!("{:.3}", estimate.value);
 
@@ -64,7 +63,7 @@ impl Dynamics {
                 t.threshold,
                 t.mean_loops.plain(),
                 t.agreement.percent(),
-                format!("{:.1}%", 100.0 * t.random_agreement),
+                percent(t.random_agreement),
                 plain(t.nll.as_ref())
             ]
         });
@@ -122,7 +121,7 @@ impl Dynamics {
                 index + 1,
                 best.accuracy().percent(),
                 shuffled,
-                format!("{:.1}%", 100.0 * best.chance)
+                percent(best.chance)
             ])
         };
         titled(

@@ -13,11 +13,11 @@ use shared::{
         probes::{self, ProbeResult, SiteProbe},
         steering::{self, Sweep, injection_name},
     },
-    stats::Estimate,
+    stats::{Estimate, percent},
 };
-use studies::run::RunFolder;
+use studies::folder::RunFolder;
 
-use crate::terminal::{self, row};
+use crate::terminal::{self, row, titled};
 
 #[derive(Serialize)]
 struct Report<'a> {
@@ -62,7 +62,7 @@ pub fn print(run: &RunFolder, json: bool) -> Result<()> {
     Ok(terminal::line(format!("\nThe run is in {}", run.root.display()))?)
 }
 
-fn print_evals(evals: &EvalSummary) -> Result<()> {
+fn print_evals(evals: &EvalSummary) -> std::io::Result<()> {
     let rows = evals.scores.iter().map(|s| {
         let accuracy = s.accuracy.map_or("not graded".into(), |accuracy| accuracy.percent());
         let note = if s.asserts_shown { "prompts showed the asserts" } else { "" };
@@ -89,12 +89,13 @@ fn print_evals(evals: &EvalSummary) -> Result<()> {
     )
 }
 
-pub fn print_probes<'a>(probes: impl IntoIterator<Item = (String, &'a ProbeResult)>) -> Result<()> {
+pub fn print_probes<'a>(
+    probes: impl IntoIterator<Item = (String, &'a ProbeResult)>,
+) -> std::io::Result<()> {
     let control = |estimate: Option<Estimate>| estimate.map_or("not run".into(), |e| e.percent());
     let (mut title, mut rows) = (String::new(), Vec::new());
     for (site, probe) in probes {
-        let [train, chance] =
-            [probe.train_accuracy, probe.chance].map(|share| Estimate::exact(share).percent());
+        let [train, chance] = [probe.train_accuracy, probe.chance].map(percent);
         let (norm_only, shuffled) = (control(probe.norm_only()), control(probe.shuffled()));
         let warning = if probe.converged() { "" } else { "did not converge" };
         rows.push(row![
@@ -111,7 +112,7 @@ pub fn print_probes<'a>(probes: impl IntoIterator<Item = (String, &'a ProbeResul
     titled(&title, row!["site", "held out", "train", "norm only", "shuffled", "chance"], rows)
 }
 
-fn print_lens(all: &lens::KindSummary) -> Result<()> {
+fn print_lens(all: &lens::KindSummary) -> std::io::Result<()> {
     let rows = (1..).zip(&all.loops).map(|(n, own)| {
         let kl = own.kl.map(|kl| format!("{:.3}", kl.value)).unwrap_or_default();
         row![n, own.accuracy.percent(), own.agreement.percent(), kl]
@@ -125,7 +126,7 @@ fn print_lens(all: &lens::KindSummary) -> Result<()> {
     )
 }
 
-fn print_sweeps(sweeps: &[Sweep]) -> Result<()> {
+fn print_sweeps(sweeps: &[Sweep]) -> std::io::Result<()> {
     let Some((first, alpha)) = sweeps.iter().find_map(|sweep| Some((sweep, sweep.usual_alpha()?)))
     else {
         return Ok(());
@@ -147,7 +148,7 @@ fn print_sweeps(sweeps: &[Sweep]) -> Result<()> {
     titled(&title, [row!["concept", "site"], injections].concat(), rows)
 }
 
-fn print_published(manifest: &Manifest) -> Result<()> {
+fn print_published(manifest: &Manifest) -> std::io::Result<()> {
     let Some(published) = &manifest.study.published else { return Ok(()) };
     titled(
         &format!("Beside {}", published.credit),
@@ -155,20 +156,5 @@ fn print_published(manifest: &Manifest) -> Result<()> {
         manifest.beside_published(),
     )?;
     let line = |difference| terminal::line(terminal::harmless(&format!("- {difference}")));
-    Ok(published.differences.iter().try_for_each(line)?)
-}
-
-/// A table under a title, unless it has no rows.
-pub fn titled(
-    title: &str,
-    header: Vec<String>,
-    rows: impl IntoIterator<Item = Vec<String>>,
-) -> Result<()> {
-    let harmless = |row: Vec<String>| row.iter().map(|cell| terminal::harmless(cell)).collect();
-    let rows: Vec<_> = [header].into_iter().chain(rows).map(harmless).collect();
-    if rows.len() > 1 {
-        terminal::line(format!("\n{}", terminal::harmless(title)))?;
-        terminal::table(&rows)?;
-    }
-    Ok(())
+    published.differences.iter().try_for_each(line)
 }

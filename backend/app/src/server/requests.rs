@@ -15,7 +15,7 @@ use futures_util::StreamExt;
 use shared::{
     api::{Event, Generate, ServedModel},
     npy,
-    request::{Read, Request, Stop, Tap},
+    request::{Read, Request, Tap},
 };
 use studies::positions;
 
@@ -98,19 +98,17 @@ async fn generate(
     Ok(([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)))
 }
 
-fn event(
-    live: &Live,
-    Update { token, readings, stop, is_last, .. }: Update,
-    text: &mut TextStream,
-) -> Event {
+fn event(live: &Live, update: Update, text: &mut TextStream) -> Event {
     let tokenizer = &live.checkpoint.tokenizer;
+    let text = text.push(tokenizer, update.word(), update.is_last);
+    let Update { token, readings, stop, .. } = update;
     let named = readings
         .iter()
         .filter_map(|reading| reading.readout())
         .flat_map(|readout| &readout.top)
         .map(|(id, _)| *id);
     let vocabulary = named.chain(token).map(|id| (id, tokenizer.piece(id))).collect();
-    let text = text.push(tokenizer, token.filter(|_| stop != Some(Stop::Stop)), is_last);
+
     Event { token, text, readings, vocabulary, stop, error: None }
 }
 
@@ -130,7 +128,7 @@ async fn run(live: &Arc<Live>, asked: Generate) -> Result<Vec<(String, Vec<u8>)>
 
 async fn all_arrays(Model(live): Model, Json(asked): Json<Generate>) -> Result<Vec<u8>, Refusal> {
     let archive = npy::archive(run(&live, asked).await?, npy::CompressionMethod::Stored);
-    archive.map_err(|error| Refusal::internal(error))
+    archive.map_err(Refusal::internal)
 }
 
 async fn one_array(

@@ -10,7 +10,10 @@ use axum::{
     routing::get,
 };
 use shared::{api::Kept, manifest};
-use studies::run::{RunFolder, opinions, unique_name};
+use studies::{
+    folder::RunFolder,
+    run::{opinions, unique_name},
+};
 use tower_http::services::ServeFile;
 
 type Runs = Arc<Vec<(String, PathBuf)>>;
@@ -49,8 +52,11 @@ async fn file(
     request: Request,
 ) -> Result<impl IntoResponse, StatusCode> {
     let root = root(&runs, &run)?;
-    let is_listed = file == manifest::PATH
-        || RunFolder::open(root).is_ok_and(|run| run.manifest.file(&file).is_some());
+    let (folder, asked) = (root.clone(), file.clone());
+    let lists_it =
+        move || RunFolder::open(&folder).is_ok_and(|run| run.manifest.file(&asked).is_some());
+    let is_listed =
+        file == manifest::PATH || tokio::task::spawn_blocking(lists_it).await.unwrap_or(false);
     // A run may come from someone else, with a manifest or a link that points out of its folder.
     let path =
         root.join(&file).canonicalize().ok().filter(|path| is_listed && path.starts_with(root));

@@ -23,7 +23,7 @@ use crate::{
 use chat::ChatTemplate;
 pub use config::Config;
 use source::{Source, read_json};
-pub(crate) use tensors::{Precision, Tensor, Tensors};
+pub(crate) use tensors::{EMBEDDING, Precision, Tensor, Tensors};
 pub use tokenizer::{TextStream, Tokenizer};
 
 /// Tokens that end a turn or a text in the models that have them, whatever a config names.
@@ -98,9 +98,14 @@ impl Checkpoint {
         self.tensors().map(drop)
     }
 
+    /// None for a folder.
+    pub fn commit(&self) -> Option<&str> {
+        self.source.commit()
+    }
+
     /// What identifies these very weights: the hub's commit, or a hash of a folder's files.
     pub fn revision(&self) -> Result<String> {
-        if let Some(commit) = self.source.commit() {
+        if let Some(commit) = self.commit() {
             return Ok(commit.into());
         }
         let mut hash = Xxh3::new();

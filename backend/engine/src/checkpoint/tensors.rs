@@ -16,7 +16,9 @@ use shared::study::Dtype;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::source::{Source, WEIGHTS, WEIGHTS_INDEX};
-use crate::{Error, Result, error::require, weights::EMBEDDING};
+use crate::{Error, Result, error::require};
+
+pub const EMBEDDING: &str = "model.embed_tokens.weight";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Precision {

@@ -11,9 +11,10 @@ use shared::geometry::Geometry;
 use super::{
     Cpu, math,
     product::{Out, Panels, Rows, product},
-    simd::{Isa, Stored, with_simd, with_stored},
-    storage::{self, Disjoint},
-    threads,
+    simd::{Isa, with_simd},
+    storage,
+    stored::{Stored, with_stored},
+    threads::{self, Disjoint},
 };
 use crate::{
     checkpoint::Precision,
@@ -127,7 +128,10 @@ impl Pages {
     pub fn attend(&self, step: &Step, qkv: &Buffer<Cpu>, out: &mut Buffer<Cpu>) {
         let Layout { kv_heads, head_dim, padded, .. } = self.layout;
         let group = self.layout.group();
-        let sequences = step.rows.chunk_by(|a, b| a.table == b.table);
+        // A block multiplies its later rows' values by zero, and a NaN among them must not reach an
+        // earlier page, which other sequences may share.
+        let sequences =
+            step.rows.chunk_by(|a, b| (a.table, a.position / PAGE) == (b.table, b.position / PAGE));
         let (mut blocks, mut first) = (Vec::new(), 0);
         for rows in sequences.flat_map(|rows| rows.chunks(QUERIES.div_ceil(group))) {
             blocks.push((first, rows));

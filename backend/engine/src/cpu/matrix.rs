@@ -1,14 +1,17 @@
 //! Weights, repacked into panels so that decoding streams them once and prompts reuse them.
 
 use burn_flex::FlexTensor;
+use half::bf16;
 use rayon::prelude::*;
 
 use super::{
     Cpu,
+    pairs::{self, Pair},
     product::{Out, Panels, Rows, product},
-    simd::{Isa, Stored, with_stored},
-    storage::{self, Disjoint},
-    threads,
+    simd::Isa,
+    storage,
+    stored::{Operand, Stored, with_stored},
+    threads::{self, Disjoint},
 };
 use crate::{
     checkpoint::{Precision, Tensor},
@@ -25,6 +28,7 @@ pub struct Matrix {
     tensor: FlexTensor,
     inputs: usize,
     panels: usize,
+    is_paired: bool,
 }
 
 impl Matrix {
@@ -39,44 +43,93 @@ impl Matrix {
             strips.for_each(|(strip, outputs)| transpose(outputs, precision, panel, strip));
             tensor
         });
-        Self { isa, precision, tensor, inputs, panels }
+        Self { isa, precision, tensor, inputs, panels, is_paired: false }
+    }
+
+    /// The same weights for products in bf16, if they are of that type and come out even.
+    pub fn paired(mut self) -> Self {
+        self.is_paired = self.precision == Precision::Bf16 && self.inputs.is_multiple_of(2);
+        if self.is_paired {
+            let panel = self.isa.panel();
+            storage::values_mut::<bf16>(&mut self.tensor)
+                .par_chunks_mut(self.inputs * panel)
+                .for_each(|strip| pairs::pair_up(strip, panel));
+        }
+        self
     }
 
     /// The weights of one output, which for an embedding table is a token's vector.
     pub fn read_row(&self, output: usize, out: &mut [f32]) {
         let panel = self.isa.panel();
         with_stored!(self.precision, |E| {
-            let start = output / panel * self.inputs * panel + E::place(output % panel, panel);
-            let column = storage::values::<E>(&self.tensor)[start..].iter().step_by(panel);
-            out.iter_mut().zip(column).for_each(|(x, weight)| *x = weight.widen());
+            let (strip, column) = (
+                &storage::values::<E>(&self.tensor)[output / panel * self.inputs * panel..],
+                output % panel,
+            );
+            for (input, x) in out.iter_mut().enumerate() {
+                *x = strip[if self.is_paired {
+                    (input / 2 * panel + column) * 2 + input % 2
+                } else {
+                    input * panel + E::place(column, panel)
+                }]
+                .widen();
+            }
         });
     }
 
     pub fn multiply(&self, rows: usize, x: &Buffer<Cpu>, out: &mut Buffer<Cpu>) {
+        let x = Rows { values: x.all(), count: rows, stride: x.stride };
+        if self.is_paired {
+            let (depth, weights) = (
+                self.inputs / 2,
+                bytemuck::cast_slice::<bf16, Pair>(storage::values(&self.tensor)),
+            );
+            return self.spread(
+                Rows { values: &pairs::of_rows(x, self.inputs), stride: depth, ..x },
+                weights,
+                depth,
+                out,
+            );
+        }
+        with_stored!(self.precision, |E| self.spread::<E>(
+            x,
+            storage::values(&self.tensor),
+            self.inputs,
+            out
+        ));
+    }
+
+    /// Shares the panels out among the threads.
+    fn spread<E: Operand + Sync>(
+        &self,
+        x: Rows,
+        weights: &[E],
+        depth: usize,
+        out: &mut Buffer<Cpu>,
+    ) {
         let (panel, stride) = (self.isa.panel(), out.stride);
         assert!(self.panels * panel <= stride);
-        let x = Rows { values: x.all(), count: rows, stride: x.stride };
-        let values = &Disjoint::new(out.all_mut());
-        let size = self.inputs * panel;
-        let together = if rows <= 2 { 4 } else { panel.div_ceil(16) };
-        let per_task =
-            (TASK_BYTES / (size * self.precision.bytes())).max(1).next_multiple_of(together);
+        let (values, size) = (&Disjoint::new(out.all_mut()), depth * panel);
+        let together = if x.count <= 2 { 4 } else { panel.div_ceil(16) };
+        let per_task = (TASK_BYTES / (size * size_of::<E>())).max(1).next_multiple_of(together);
         threads::each(self.panels.div_ceil(per_task), |task| {
             let first = task * per_task;
-            let count = per_task.min(self.panels - first);
-            let out = Out { values, start: first * panel, stride, accumulate: false };
-            with_stored!(self.precision, |E| {
-                let values = &storage::values::<E>(&self.tensor)[first * size..];
-                // SAFETY: each task writes the columns of its own panels.
-                unsafe {
-                    product(
-                        self.isa,
-                        x,
-                        Panels { values, count, depth: self.inputs, stride: size, next: None },
-                        out,
-                    )
-                };
-            });
+            let panels = Panels {
+                values: &weights[first * size..],
+                count: per_task.min(self.panels - first),
+                depth,
+                stride: size,
+                next: None,
+            };
+            // SAFETY: each task writes the columns of its own panels.
+            unsafe {
+                product(
+                    self.isa,
+                    x,
+                    panels,
+                    Out { values, start: first * panel, stride, accumulate: false },
+                )
+            };
         });
     }
 }
@@ -126,9 +179,17 @@ mod tests {
             let weights = numbers(outputs * inputs);
             let (first, second) = weights.split_at(outputs / 2 * inputs);
             for isa in Isa::available() {
-                for precision in [Precision::F32, Precision::F16, Precision::Bf16] {
+                // Every instruction set but AVX-512 does pairs in software.
+                let may_pair = isa.has_bf16() || isa.name() != "AVX-512";
+                for (precision, is_paired) in [
+                    (Precision::F32, false),
+                    (Precision::F16, false),
+                    (Precision::Bf16, false),
+                    (Precision::Bf16, may_pair),
+                ] {
                     let matrix =
                         Matrix::pack(isa, &[tensor(first), tensor(second)], inputs, precision);
+                    let matrix = if is_paired { matrix.paired() } else { matrix };
                     let mut last = vec![0.0; inputs];
                     matrix.read_row(outputs - 1, &mut last);
                     assert_eq!(last, weights[(outputs - 1) * inputs..]);

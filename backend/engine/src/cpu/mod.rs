@@ -5,9 +5,11 @@ mod bandwidth;
 mod logits;
 mod math;
 mod matrix;
+mod pairs;
 mod product;
 mod simd;
 mod storage;
+mod stored;
 mod threads;
 
 use std::ops::Range;
@@ -25,7 +27,7 @@ pub use bandwidth::read_bandwidth;
 pub use logits::sample;
 use matrix::Matrix;
 use simd::{Isa, with_simd};
-use storage::Disjoint;
+use threads::Disjoint;
 
 type Buffer = kernels::Buffer<Cpu>;
 type Memory = kernels::Memory<Cpu>;
@@ -75,7 +77,14 @@ impl Kernels for Cpu {
         // 16-bit weights widen exactly, so they stay as they are.
         let stored = parts[0].precision;
         let keep = stored != Precision::F32 && parts.iter().all(|part| part.precision == stored);
-        Matrix::pack(Isa::best(), parts, inputs, if keep { stored } else { precision })
+        let matrix =
+            Matrix::pack(Isa::best(), parts, inputs, if keep { stored } else { precision });
+        // Pairs round the inputs too, so they are only for a user who asks for bf16.
+        if precision == Precision::Bf16 && Isa::best().has_bf16() {
+            matrix.paired()
+        } else {
+            matrix
+        }
     }
 
     fn pages(&self, count: usize, model: &Geometry, precision: Precision) -> Pages {

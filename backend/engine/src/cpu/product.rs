@@ -4,14 +4,17 @@
 //! of multiply-adds down its column, so its bits do not depend on the rows or columns around it.
 
 use super::{
-    simd::{Isa, Lanes, Stored, with_simd},
-    storage::Disjoint,
+    simd::{Isa, Lanes, with_simd},
+    stored::Operand,
+    threads::Disjoint,
 };
 
 /// Rows that share one read of a panel.
 const TILE_ROWS: usize = 6;
-/// The bytes that are prefetched ahead of the reading, over all the panels of a tile.
-const AHEAD: usize = 4096;
+/// How far ahead of its reading a panel is prefetched, in bytes, by the panels in its tile.
+const fn ahead(panels: usize) -> usize {
+    if panels == 1 { 4096 } else { 2048 / panels }
+}
 
 /// `count` panels of `depth` rows each, which start `stride` values apart.
 #[derive(Clone, Copy)]
@@ -46,13 +49,13 @@ pub struct Out<'a> {
 ///
 /// # Safety
 /// No other thread may touch the part of `out` that this writes.
-pub unsafe fn product<E: Stored>(isa: Isa, x: Rows, panels: Panels<E>, out: Out) {
+pub unsafe fn product<E: Operand>(isa: Isa, x: Rows, panels: Panels<E>, out: Out) {
     // SAFETY: the caller's promise.
     with_simd!(isa, |simd| unsafe { tiles(simd, x, panels, out) });
 }
 
 #[inline(always)]
-unsafe fn tiles<S: Lanes, E: Stored>(simd: S, x: Rows, panels: Panels<E>, out: Out) {
+unsafe fn tiles<S: Lanes, E: Operand>(simd: S, x: Rows, panels: Panels<E>, out: Out) {
     assert!(x.values.len() >= (x.count - 1) * x.stride + panels.depth);
     assert!(
         panels.values.len() >= (panels.count - 1) * panels.stride + panels.depth * 2 * S::LANES
@@ -82,7 +85,7 @@ unsafe fn tiles<S: Lanes, E: Stored>(simd: S, x: Rows, panels: Panels<E>, out: O
 
 /// `R` rows against all panels, `P` at a time.
 #[inline(always)]
-unsafe fn strip<S: Lanes, E: Stored, const R: usize, const P: usize>(
+unsafe fn strip<S: Lanes, E: Operand, const R: usize, const P: usize>(
     simd: S,
     x: Rows,
     row: usize,
@@ -105,7 +108,7 @@ unsafe fn strip<S: Lanes, E: Stored, const R: usize, const P: usize>(
 /// `R` rows against `P` panels, with the sums in registers. Returns `P`.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-unsafe fn tile<S: Lanes, E: Stored, const R: usize, const P: usize>(
+unsafe fn tile<S: Lanes, E: Operand, const R: usize, const P: usize>(
     simd: S,
     x: Rows,
     row: usize,
@@ -129,7 +132,7 @@ unsafe fn tile<S: Lanes, E: Stored, const R: usize, const P: usize>(
         }
         let inputs = x.values.as_ptr().add(row * x.stride);
         let weights = panels.values.as_ptr().add(panel * panels.stride);
-        let ahead = panels.next.map_or(AHEAD / P, |next| {
+        let ahead = panels.next.map_or(ahead(P), |next| {
             next.as_ptr().addr().wrapping_sub(panels.values.as_ptr().addr())
         });
         let mut step = std::convert::identity(
@@ -143,8 +146,8 @@ unsafe fn tile<S: Lanes, E: Stored, const R: usize, const P: usize>(
                     let [low, high] = E::load(simd, at);
                     for r in 0..R {
                         let input = simd.splat_f32s(*inputs.add(r * x.stride + k));
-                        sums[r][p][0] = simd.mul_add_e_f32s(input, low, sums[r][p][0]);
-                        sums[r][p][1] = simd.mul_add_e_f32s(input, high, sums[r][p][1]);
+                        sums[r][p][0] = E::multiply_add(simd, input, low, sums[r][p][0]);
+                        sums[r][p][1] = E::multiply_add(simd, input, high, sums[r][p][1]);
                     }
                 }
             },

@@ -1,8 +1,8 @@
-//! The instruction sets, and the stored number types that kernels widen in registers.
+//! The instruction sets, and what the kernels need of each.
 
 use std::sync::LazyLock;
 
-use half::{bf16, f16};
+use half::f16;
 use pulp::Simd;
 
 /// An instruction set that this CPU has.
@@ -55,27 +55,6 @@ macro_rules! with_simd {
 }
 pub(super) use with_simd;
 
-/// Runs `$body` with `$stored` as the type of a [`Precision`](crate::checkpoint::Precision).
-macro_rules! with_stored {
-    ($precision:expr, |$stored:ident| $body:expr) => {
-        match $precision {
-            $crate::checkpoint::Precision::F32 => {
-                type $stored = f32;
-                $body
-            }
-            $crate::checkpoint::Precision::F16 => {
-                type $stored = half::f16;
-                $body
-            }
-            $crate::checkpoint::Precision::Bf16 => {
-                type $stored = half::bf16;
-                $body
-            }
-        }
-    };
-}
-pub(super) use with_stored;
-
 impl Isa {
     /// Widest first.
     pub fn available() -> Vec<Self> {
@@ -96,6 +75,15 @@ impl Isa {
     pub fn best() -> Self {
         static BEST: LazyLock<Isa> = LazyLock::new(|| Isa::available()[0]);
         *BEST
+    }
+
+    /// Whether [`Lanes::dot_pairs`] is one instruction.
+    pub fn has_bf16(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => is_x86_feature_detected!("avx512bf16"),
+            _ => false,
+        }
     }
 
     pub fn name(self) -> &'static str {
@@ -139,6 +127,22 @@ pub trait Lanes: Simd {
         vector
     }
 
+    /// Adds to each lane of `sums` the dot product of the two bf16 pairs in that lane.
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::f32s, b: Self::f32s, sums: Self::f32s) -> Self::f32s {
+        let ([a_low, a_high], [b_low, b_high]) = (self.unpair(a), self.unpair(b));
+        self.mul_add_e_f32s(a_low, b_low, self.mul_add_e_f32s(a_high, b_high, sums))
+    }
+
+    /// A bf16 is the top half of an f32, so a shift widens one of a pair and a mask the other.
+    #[inline(always)]
+    fn unpair(self, pairs: Self::f32s) -> [Self::f32s; 2] {
+        let pairs = self.transmute_u32s_f32s(pairs);
+        let low = self.wrapping_dyn_shl_u32s(pairs, self.splat_u32s(16));
+        let high = self.and_u32s(pairs, self.splat_u32s(0xffff_0000));
+        [self.transmute_f32s_u32s(low), self.transmute_f32s_u32s(high)]
+    }
+
     /// Asks for a cache line. Any address will do.
     #[inline(always)]
     fn prefetch<T>(self, _address: *const T) {
@@ -165,16 +169,21 @@ impl Lanes for pulp::Scalar512b {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::{_mm256_cvtph_ps, _mm512_cvtph_ps};
+    use std::arch::{
+        asm,
+        x86_64::{__m512, _mm256_cvtph_ps, _mm512_cvtph_ps},
+    };
 
     use super::{Lanes, f16};
 
     macro_rules! lanes {
-        ($token:ty, $name:literal, $features:literal, $widen:ident, $halves:ty) => {
+        ($token:ty, $name:literal, $features:literal, $widen:ident, $halves:ty $(, $more:item)?) => {
             impl Lanes for $token {
                 fn name(self) -> &'static str {
                     $name
                 }
+
+                $($more)?
 
                 #[inline(always)]
                 fn enable<T>(self, work: impl FnOnce(Self) -> T) -> T {
@@ -207,8 +216,27 @@ mod x86 {
         "AVX-512",
         "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx2,fma,f16c,bmi1,bmi2",
         _mm512_cvtph_ps,
-        std::arch::x86_64::__m256i
+        std::arch::x86_64::__m256i,
+        #[inline(always)]
+        fn dot_pairs(self, a: Self::f32s, b: Self::f32s, sums: Self::f32s) -> Self::f32s {
+            // SAFETY: the token proves AVX-512, and only `Isa::has_bf16` lets weights be paired.
+            pulp::cast!(unsafe { dot_pairs(pulp::cast!(a), pulp::cast!(b), pulp::cast!(sums)) })
+        }
     );
+
+    /// The intrinsic would not be inlined into kernels that are compiled for plain AVX-512.
+    ///
+    /// # Safety
+    /// The CPU must have AVX-512's bf16 extension.
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    unsafe fn dot_pairs(a: __m512, b: __m512, mut sums: __m512) -> __m512 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack));
+        }
+        sums
+    }
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -222,83 +250,5 @@ impl Lanes for pulp::aarch64::Neon {
         use std::arch::aarch64::{vcvt_f32_f16, vld1_u16, vreinterpret_f16_u16};
         // SAFETY: every aarch64 CPU has this conversion, and the caller promises the values.
         pulp::cast!(unsafe { vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from.cast()))) })
-    }
-}
-
-/// A type in which weights and the cache are kept, as rows of one panel each.
-pub trait Stored: bytemuck::Pod + burn_backend::Element {
-    fn narrow(x: f32) -> Self;
-    fn widen(self) -> f32;
-
-    /// Where a column stands within a row of a panel.
-    #[inline(always)]
-    fn place(column: usize, _panel: usize) -> usize {
-        column
-    }
-
-    /// One row of a panel, in column order.
-    ///
-    /// # Safety
-    /// The row must be readable.
-    unsafe fn load<S: Lanes>(simd: S, row: *const Self) -> [S::f32s; 2];
-}
-
-impl Stored for f32 {
-    fn narrow(x: f32) -> Self {
-        x
-    }
-
-    fn widen(self) -> f32 {
-        self
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Lanes>(_: S, row: *const Self) -> [S::f32s; 2] {
-        // SAFETY: the caller's promise.
-        unsafe { row.cast::<[S::f32s; 2]>().read_unaligned() }
-    }
-}
-
-impl Stored for f16 {
-    /// An overflow becomes NaN, which reaches the output. An infinite key could be softmaxed away.
-    #[inline(always)]
-    fn narrow(x: f32) -> Self {
-        Some(f16::from_f32(x)).filter(|x| x.is_finite()).unwrap_or(f16::NAN)
-    }
-
-    fn widen(self) -> f32 {
-        self.into()
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Lanes>(simd: S, row: *const Self) -> [S::f32s; 2] {
-        // SAFETY: the caller's promise.
-        unsafe { [simd.widen_f16(row), simd.widen_f16(row.add(S::LANES))] }
-    }
-}
-
-/// A bf16 is the top half of an f32. With the two vectors interleaved, a shift widens one of
-/// them and a mask the other.
-impl Stored for bf16 {
-    fn narrow(x: f32) -> Self {
-        bf16::from_f32(x)
-    }
-
-    fn widen(self) -> f32 {
-        self.into()
-    }
-
-    #[inline(always)]
-    fn place(column: usize, panel: usize) -> usize {
-        if column < panel / 2 { 2 * column } else { 2 * column + 1 - panel }
-    }
-
-    #[inline(always)]
-    unsafe fn load<S: Lanes>(simd: S, row: *const Self) -> [S::f32s; 2] {
-        // SAFETY: the caller's promise.
-        let pairs = unsafe { row.cast::<S::u32s>().read_unaligned() };
-        let low = simd.wrapping_dyn_shl_u32s(pairs, simd.splat_u32s(16));
-        let high = simd.and_u32s(pairs, simd.splat_u32s(0xffff_0000));
-        [simd.transmute_f32s_u32s(low), simd.transmute_f32s_u32s(high)]
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{
     panic,
-    path::PathBuf,
     sync::{Mutex, Once},
 };
 
@@ -34,10 +33,6 @@ static PANIC: Mutex<Option<String>> = Mutex::new(None);
 /// A panic on a device's thread leaves stale bytes that read back as if all were well.
 pub fn last_panic() -> Option<String> {
     PANIC.lock().ok()?.take()
-}
-
-pub fn cache_folder() -> Option<PathBuf> {
-    Some(dirs::cache_dir()?.join("looplens"))
 }
 
 impl Adapter {
@@ -95,7 +90,7 @@ fn prepare(compiler: &str) {
     ONCE.call_once(|| {
         let mut config = CubeClRuntimeConfig::default();
         if let Some(folder) =
-            cache_folder().filter(|folder| std::fs::create_dir_all(folder).is_ok())
+            super::cache_folder().filter(|folder| std::fs::create_dir_all(folder).is_ok())
         {
             config.compilation.cache = true;
             config.environment.name = compiler.into();

@@ -64,6 +64,10 @@ pub struct Pages {
     head_dim: usize,
 }
 
+pub fn cache_folder() -> Option<std::path::PathBuf> {
+    Some(dirs::cache_dir()?.join("looplens"))
+}
+
 /// The bytes of one page of one layer.
 pub fn page_bytes(model: &Geometry, precision: Precision) -> usize {
     model.kv_heads * 2 * PAGE * model.head_dim.next_multiple_of(4) * precision.bytes()

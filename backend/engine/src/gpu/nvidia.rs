@@ -28,7 +28,7 @@ pub fn toolkit_from_wheels() -> Option<PathBuf> {
     }
     find("cuda_nvrtc/lib").next()?;
     let files: Vec<_> = find("cuda_nvrtc/lib/*").chain(find("cuda_*/include/*")).collect();
-    let toolkit = super::adapter::cache_folder()?
+    let toolkit = super::cache_folder()?
         .join(format!("cuda-{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{files:?}").as_bytes())));
     for file in &files {
         let folder = toolkit.join(file.parent()?.file_name()?);

@@ -249,3 +249,22 @@ fn one_request_s_overflow_leaves_the_others_running() {
     assert!(ended.is_ok() && failed == [0]);
     assert_eq!(tokens, run(&mut engine, busy(1, 5, 9, 4)).tokens);
 }
+
+#[test]
+fn an_overflow_does_not_reach_an_opening_that_is_shared() {
+    let (_, mut engine) = load(&ModelSettings { dtype: Dtype::F16, ..tiny() });
+    let sampling = Some(Sampling::greedy(3));
+    let innocent = Request { tokens: tokens(60)[..36].into(), sampling, ..Request::default() };
+    let huge = edit("v.0", (40..41).into(), Change::Add(vec![1e6; 64]));
+    let mut beside = Vec::new();
+    let requests =
+        [Request { tokens: tokens(60), edits: vec![huge], ..innocent.clone() }, innocent.clone()];
+    let ended = engine.stream_unless(
+        requests,
+        |_| false,
+        |id, update| {
+            if id == 0 { Ok(()) } else { update.map(|update| beside.extend(update.token)) }
+        },
+    );
+    assert!(ended.is_ok() && beside == run(&mut engine, innocent).tokens);
+}

@@ -21,7 +21,7 @@ fn reference_cases() {
     for name in ["unlooped", "plain", "damped"] {
         let case = &json["cases"][name];
         let (checkpoint, mut engine) = load(&settings(case));
-        let raw = ChatSettings { raw: true, ..ChatSettings::default() };
+        let raw = ChatSettings::raw();
         let prompt = |key: &str, chat: &ChatSettings| {
             checkpoint.prompt(json[key].as_str().unwrap(), chat).unwrap()
         };

@@ -18,12 +18,12 @@ use shared::{
     tokens::{self, META, Token, VOCABULARY, array_path},
 };
 
-use super::{Context, Experiment};
+use super::{Context, Experiment, Lab};
 use crate::{
     Result,
     error::{At, require},
+    folder::Parts,
     positions,
-    run::{Lab, Parts},
 };
 
 /// A unit is a sequence. Its part holds each recorded position's sites and loops, in order.

@@ -9,7 +9,7 @@ use shared::{
     site::{Loop, Part},
 };
 
-use crate::{Result, run::Lab};
+use crate::{Result, experiments::Lab};
 
 /// A text that has been run clean, with the residuals from which edits of it can go on.
 pub struct Clean {

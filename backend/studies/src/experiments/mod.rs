@@ -5,6 +5,7 @@ pub(crate) mod detection;
 mod dynamics;
 pub(crate) mod evals;
 mod fork;
+mod lab;
 pub mod lens;
 pub(crate) mod probes;
 pub(crate) mod steering;
@@ -21,7 +22,9 @@ use shared::{
     study::Study,
 };
 
-use crate::{Error, Result, error::require, files::bank::Library, run::Lab};
+use crate::{Error, Result, error::require, files::bank::Library};
+
+pub(crate) use lab::Lab;
 
 pub(crate) trait Experiment {
     fn stage(&self) -> Stage;

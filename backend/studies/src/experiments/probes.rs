@@ -9,7 +9,7 @@ use shared::{
     npy::Array,
     probe::{
         Probe,
-        trial::{Prediction, ProbeError, Trained, Trial},
+        trial::{Prediction, Trained, Trial},
     },
     results::{
         evals::Sequence,
@@ -20,12 +20,12 @@ use shared::{
     tokens::{META, Token, array_path},
 };
 
-use super::{Context, Experiment};
+use super::{Context, Experiment, Lab};
 use crate::{
     Result,
     error::{At, require},
     files::arrays,
-    run::{Desk, Lab},
+    folder::Desk,
 };
 
 /// Tokens kept for each cell of a confusion matrix.
@@ -65,11 +65,7 @@ impl Probes {
             sequences > 1,
             "[probes] needs at least two sequences: one to hold out, and one to train on"
         );
-        require!(
-            settings.l2 > 0.0 && settings.l2.is_finite(),
-            "{}",
-            ProbeError::Penalty(settings.l2)
-        );
+        settings.check()?;
         Ok(Some(Self { settings: settings.clone(), sites, seed: context.study.seed, sequences }))
     }
 }

@@ -13,11 +13,7 @@ use shared::{
 };
 
 use super::{Experiment, Outline};
-use crate::{
-    Error, Result,
-    files::bank,
-    run::{Lab, RunFolder},
-};
+use crate::{Error, Result, experiments::Lab, files::bank, folder::RunFolder};
 
 /// The sequences that the settings name. Each is checked against the model.
 pub fn read(
@@ -110,7 +106,7 @@ impl Experiment for Given {
     }
 
     fn bytes(&self) -> u64 {
-        self.settings().to_string().len() as u64
+        self.0.iter().map(|sequence| json!(sequence).to_string().len() as u64).sum()
     }
 
     fn outlines(&self) -> Vec<Outline> {

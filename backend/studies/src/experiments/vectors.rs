@@ -12,12 +12,12 @@ use shared::{
     vector,
 };
 
-use super::{Context, Experiment};
+use super::{Context, Experiment, Lab};
 use crate::{
     Error, Result,
     error::require,
     files::concept::Concept,
-    run::{Desk, Lab, RunFolder},
+    folder::{Desk, RunFolder},
 };
 
 /// Every [`Direction`], for the stages that follow.

@@ -40,6 +40,7 @@ pub fn is_named(source: &str) -> bool {
 }
 
 /// Fetches data sets, and keeps to the commit of each that it knows or first gets.
+#[derive(Clone)]
 pub struct Library {
     pub commits: BTreeMap<String, String>,
     pub on_download: Arc<OnDownload>,

@@ -6,7 +6,7 @@ use engine::Checkpoint;
 use serde::{Deserialize, Serialize};
 use shared::study::ChatSettings;
 
-use super::{read_text, require_file, study::parse};
+use super::{parse_toml, read_text, require_file};
 use crate::{Error, Result};
 
 const BUILT_IN: [(&str, &str); 6] = [
@@ -52,7 +52,7 @@ impl Concept {
             || require_file(path, BUILT_IN.map(|(name, _)| name)).and_then(|()| read_text(path)),
             |(_, text)| Ok((*text).into()),
         )?;
-        let file: ConceptFile = parse(path, &text)?;
+        let file: ConceptFile = parse_toml(path, &text)?;
         let needs_words = file.pairs.is_empty() || !file.test_frames.is_empty();
         for (name, list) in [("positive", &file.positive), ("negative", &file.negative)] {
             if needs_words && list.is_empty() || list.iter().any(|word| word.trim().is_empty()) {
@@ -79,9 +79,7 @@ impl Concept {
             return Err(Error::file(path, "a frame holds {}, but the list `subjects` is empty"));
         }
 
-        let encode = |text: &str| {
-            checkpoint.prompt(text, &ChatSettings { raw: true, ..ChatSettings::default() })
-        };
+        let encode = |text: &str| checkpoint.prompt(text, &ChatSettings::raw());
         let (prefixes, test_prompts) = (file.fill(&file.frames), file.fill(&file.test_frames));
         // Whether a word is one token is seen in place, after a prompt that it will follow.
         let context = test_prompts.first().or(prefixes.first()).map_or("The", String::as_str);

@@ -29,3 +29,17 @@ pub fn read_text(path: &Path) -> Result<String> {
     }
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
+
+fn parse_toml<T: serde::de::DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
+    toml::from_str(text).map_err(|error| {
+        let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count();
+        // serde words a misspelling as: unknown field `a`, expected one of `b`, `c`.
+        let mut names = error.message().split('`').skip(1).step_by(2);
+        let hint = match names.next().filter(|_| error.message().starts_with("unknown")) {
+            Some(wrong) => spelling::suggestion(wrong, names),
+            None if text.parse::<toml::Table>().is_ok() => String::new(),
+            None => spelling::cause(text.lines().nth(line).unwrap_or_default()).into(),
+        };
+        Error::line(path, line + 1, format!("{}{hint}", error.message()))
+    })
+}

@@ -4,7 +4,7 @@ use std::path::{self, Path};
 
 use shared::study::{Study, TextSettings};
 
-use super::{bank, concept, read_text, spelling};
+use super::{bank, concept, parse_toml, read_text};
 use crate::{Error, Result, error::At};
 
 pub const PRESETS: [(&str, &str); 2] = [
@@ -21,7 +21,7 @@ pub fn preset(name: &str) -> Option<&'static str> {
 pub fn read(name: &str) -> Result<Study> {
     let path = Path::new(name);
     if let Some(text) = preset(name) {
-        return parse(path, text);
+        return parse_toml(path, text);
     }
     if !path.is_file() {
         let presets = PRESETS.map(|(name, _)| name).join(", ");
@@ -30,7 +30,7 @@ pub fn read(name: &str) -> Result<Study> {
             format!("this is neither a study file nor a preset ({presets})"),
         ));
     }
-    let mut study = parse(path, &read_text(path)?)?;
+    let mut study = parse_toml(path, &read_text(path)?)?;
     anchor(&mut study, &path::absolute(path).at(path)?.with_file_name(""));
     Ok(study)
 }
@@ -74,18 +74,4 @@ pub(crate) fn paths(study: &mut Study, is_local: impl Fn(&str) -> bool) -> Vec<&
 pub fn to_toml(study: &Study) -> Result<String> {
     toml::to_string(study)
         .map_err(|error| Error::Invalid(format!("the study cannot be saved: {error}")))
-}
-
-pub(super) fn parse<T: serde::de::DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
-    toml::from_str(text).map_err(|error| {
-        let line = text[..error.span().map_or(0, |span| span.start)].matches('\n').count();
-        // serde words a misspelling as: unknown field `a`, expected one of `b`, `c`.
-        let mut names = error.message().split('`').skip(1).step_by(2);
-        let hint = match names.next().filter(|_| error.message().starts_with("unknown")) {
-            Some(wrong) => spelling::suggestion(wrong, names),
-            None if text.parse::<toml::Table>().is_ok() => String::new(),
-            None => spelling::cause(text.lines().nth(line).unwrap_or_default()).into(),
-        };
-        Error::line(path, line + 1, format!("{}{hint}", error.message()))
-    })
 }

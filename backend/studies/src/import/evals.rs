@@ -4,12 +4,11 @@ use serde_json::{Value, json};
 use shared::{
     results::evals::{EvalSummary, Grade, Question, REPLIES, Score, Sequence, Task, Verdict},
     stats::Estimate,
-    study::Store,
-    tiers::Tier,
+    study::{Store, Tier},
 };
 
 use super::Published;
-use crate::{Result, experiments::evals, files::table, run::Desk};
+use crate::{Result, experiments::evals, files::table, folder::Desk};
 
 pub fn import(published: &Published, summary: &Value, desk: &mut Desk) -> Result<()> {
     let model = desk.folder.manifest.model.geometry.clone();

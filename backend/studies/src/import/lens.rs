@@ -7,7 +7,7 @@ use shared::results::{
 };
 
 use super::Published;
-use crate::{Result, experiments::lens::Store, run::Desk};
+use crate::{Result, experiments::lens::Store, folder::Desk};
 
 #[derive(Deserialize)]
 struct Example {

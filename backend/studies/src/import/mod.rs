@@ -28,7 +28,7 @@ use crate::{
     Error, Result,
     error::{At, require},
     files::read_text,
-    run::{Desk, Observer, RunFolder, build_whole},
+    folder::{Desk, Observer, RunFolder, build_whole},
 };
 
 /// The published folder keeps files at its top or in one of these.

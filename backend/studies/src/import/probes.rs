@@ -13,7 +13,7 @@ use shared::{
 };
 
 use super::Published;
-use crate::{Error, Result, error::At, experiments::probes, files::arrays, run::Desk};
+use crate::{Error, Result, error::At, experiments::probes, files::arrays, folder::Desk};
 
 #[derive(Deserialize)]
 struct Results {

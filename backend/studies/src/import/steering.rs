@@ -19,7 +19,7 @@ use crate::{
         detection, steering,
         vectors::{self, Direction},
     },
-    run::Desk,
+    folder::Desk,
 };
 
 /// The depth of everything but the sentiment sweeps.

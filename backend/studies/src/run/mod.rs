@@ -3,11 +3,8 @@
 //! A study is a list of stages, and a stage a list of units. A unit writes only its own part; a
 //! stage ends by joining its parts. The same units give progress, resuming and sharding.
 
-mod folder;
-mod lab;
 pub mod opinions;
-mod output;
-mod parts;
+
 mod prepared;
 
 use std::{
@@ -17,26 +14,18 @@ use std::{
 };
 
 use engine::Engine;
-use shared::manifest::{self, Manifest, ModelRecord, Stage, State};
+use shared::manifest::{self, FileRecord, Manifest, ModelRecord, Stage, State};
 use strum::IntoEnumIterator;
 
-pub use folder::RunFolder;
-pub use lab::{Desk, Lab, Observer};
-pub use output::build_whole;
-pub use parts::Parts;
 pub use prepared::{Needs, Prepared};
 
 use crate::{
     Error, Result,
     error::{At, require},
+    experiments::Lab,
     files::study,
+    folder::{Desk, LOCK_FILE, Observer, Parts, RunFolder, STUDY_FILE},
 };
-
-/// The settings in effect, as a study file that repeats the run.
-pub const STUDY_FILE: &str = "study.toml";
-/// For a cluster's scripts and logs, which come before the run itself.
-pub const JOBS_FOLDER: &str = "slurm";
-const LOCK_FILE: &str = ".lock";
 
 /// `I/N`: the units whose number leaves I when divided by N.
 #[derive(Clone, Copy, Debug)]
@@ -76,10 +65,12 @@ impl Run {
     /// Loads the model, and makes the folder ready: what still holds is kept, the rest set aside.
     pub fn start(
         prepared: Prepared,
-        scope @ Scope { shard, until }: Scope,
+        Scope { shard, until }: Scope,
         observer: &mut dyn Observer,
     ) -> Result<Self> {
         let Prepared { study, checkpoint, experiments, root, .. } = &prepared;
+        let until =
+            until.filter(|&stage| stage != Stage::SecondOpinion || study.second_opinion.is_none());
         if let Some(stage) = until {
             require!(
                 experiments.iter().any(|experiment| experiment.stage() == stage),
@@ -121,7 +112,7 @@ impl Run {
             root.display()
         );
         let outdated = match &previous {
-            Some(previous) => inherit(&mut folder, previous)?,
+            Some(previous) => inherit(&mut folder, previous, shard.is_some())?,
             None => Stage::iter()
                 .filter(|stage| root.join(stage.folder()).exists())
                 .map(|stage| (stage, "run.json was lost".into()))
@@ -156,7 +147,7 @@ impl Run {
         if shard.is_none() {
             folder.sweep();
         }
-        Ok(Self { prepared, engine, folder, scope, _lock })
+        Ok(Self { prepared, engine, folder, scope: Scope { shard, until }, _lock })
     }
 
     /// Does whatever is left to do.
@@ -197,6 +188,9 @@ impl Run {
             return Ok(());
         }
         let (parts, is_shard) = (Parts::of(&self.folder.root, record), shard.is_some());
+        input
+            .filter(|input| input.finished)
+            .map_or(Ok(()), |input| parts.tie_to(&self.folder.fingerprint(input.stage)))?;
         let is_mine = |unit: &usize| shard.is_none_or(|shard| unit % shard.count == shard.index);
         let todo: Vec<_> =
             (0..record.units).filter(is_mine).filter(|&unit| !parts.has(unit)).collect();
@@ -230,7 +224,11 @@ fn lock(root: &Path, is_shard: bool) -> Result<File> {
 
 /// Takes over the stages of a previous run that are up to date and intact. Returns the others,
 /// each with its reason.
-fn inherit(folder: &mut RunFolder, previous: &RunFolder) -> Result<Vec<(Stage, String)>> {
+fn inherit(
+    folder: &mut RunFolder,
+    previous: &RunFolder,
+    is_shard: bool,
+) -> Result<Vec<(Stage, String)>> {
     if previous.manifest.model.revision != folder.manifest.model.revision {
         let problem = format!(
             "this run was made with other weights ({}). Choose another --out",
@@ -241,7 +239,12 @@ fn inherit(folder: &mut RunFolder, previous: &RunFolder) -> Result<Vec<(Stage, S
     let mut outdated = Vec::new();
     for old in &previous.manifest.stages {
         let current = folder.manifest.stages.iter_mut().find(|new| new.key == old.key);
-        let damaged = previous.files_of(old.stage).find(|file| !previous.is_intact(file));
+        // A run can be far larger than what a shard reads of it, and the join will check it all.
+        let is_intact = |file: &&FileRecord| {
+            if is_shard { previous.has_its_size(file) } else { previous.is_intact(file) }
+        };
+        let damaged =
+            previous.files_of(old.stage).find(|file| current.is_some() && !is_intact(file));
         let reason = match (current, damaged) {
             (None, _) => "its settings changed".into(),
             (_, Some(file)) => format!("{} is missing or damaged", file.path),

@@ -1,8 +1,8 @@
 //! A second opinion: the same study on other models or loop counts, each as a run inside the run.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
-use engine::{checkpoint::Config, hub::OnDownload};
+use engine::checkpoint::Config;
 use shared::{
     geometry::Geometry,
     manifest::{Manifest, Stage},
@@ -10,8 +10,14 @@ use shared::{
     study::{ActivationSettings, Device, Dtype, ModelSettings, Study},
 };
 
-use super::{Desk, Observer, Prepared, Run, RunFolder, Scope};
-use crate::{Error, Result, error::require, push::Push};
+use super::{Prepared, Run, Scope};
+use crate::{
+    Error, Result,
+    error::require,
+    files::bank::Library,
+    folder::{Desk, Observer, RunFolder},
+    push::Push,
+};
 
 /// Holds a run folder for each opinion.
 pub const FOLDER: &str = "opinions";
@@ -52,19 +58,23 @@ fn short_name(model: &ModelSettings) -> String {
     Path::new(&model.id).file_name().unwrap_or_default().display().to_string()
 }
 
-/// Checks every opinion before any work is done.
+/// Checks every opinion before any work is done. They keep to the run's own commits.
 pub(super) fn prepare(
     study: &Study,
+    commit: Option<&str>,
     root: &Path,
-    on_download: &Arc<OnDownload>,
+    library: &Library,
 ) -> Result<Vec<Prepared>> {
     let models = models(study);
     require!(
         study.second_opinion.is_none() || !models.is_empty(),
         "[second_opinion] needs loops, models or its control"
     );
-    let prepare = |name: &str, model: ModelSettings| {
-        let config = Config::open(&model, on_download.clone())?;
+    let prepare = |name: &str, mut model: ModelSettings| {
+        if (&model.id, &model.revision) == (&study.model.id, &study.model.revision) {
+            model.revision = commit.map(String::from);
+        }
+        let config = Config::open(&model, library.on_download.clone())?;
         let mut own = Study { model, second_opinion: None, published: None, ..study.clone() };
         let geometry = config.looped(&own.model)?;
         leave_out_what_cannot_be_asked(&mut own, &geometry);
@@ -72,8 +82,10 @@ pub(super) fn prepare(
             || own.evals.is_some()
             || own.steering.is_some()
             || !own.patching.is_empty();
-        asks.then(|| Prepared::new(own, false, &root.join(FOLDER).join(name), on_download.clone()))
-            .transpose()
+        asks.then(|| {
+            Prepared::with_library(own, false, &root.join(FOLDER).join(name), library.clone())
+        })
+        .transpose()
     };
     let named = |(name, model): (String, _)| {
         prepare(&name, model)

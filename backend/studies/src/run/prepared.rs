@@ -17,11 +17,12 @@ use shared::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Parts, RunFolder, opinions};
+use super::opinions;
 use crate::{
     Error, Result,
     experiments::{self, Experiment},
     files::bank::Library,
+    folder::{Parts, RunFolder},
 };
 
 pub struct Prepared {
@@ -51,13 +52,26 @@ pub struct Needs {
 impl Prepared {
     /// `replay_is_a_default` drops the study's replay if the model has loops of its own.
     pub fn new(
-        mut study: Study,
+        study: Study,
         replay_is_a_default: bool,
         root: &Path,
         on_download: Arc<OnDownload>,
     ) -> Result<Self> {
+        Self::with_library(
+            study,
+            replay_is_a_default,
+            root,
+            Library { commits: BTreeMap::new(), on_download },
+        )
+    }
+
+    pub(super) fn with_library(
+        mut study: Study,
+        replay_is_a_default: bool,
+        root: &Path,
+        mut library: Library,
+    ) -> Result<Self> {
         let mut pinned = study.model.clone();
-        let mut library = Library { commits: BTreeMap::new(), on_download: on_download.clone() };
         if let Some(RunFolder { manifest, .. }) = RunFolder::to_resume(root, &study)? {
             let (old, new) = (&manifest.study, &study);
             // A folder may have moved: its weights are compared once they are hashed.
@@ -76,10 +90,10 @@ impl Prepared {
             if pinned.dtype == Dtype::Auto {
                 pinned.dtype = manifest.model.dtype;
             }
-            library.commits = manifest.versions;
+            library.commits.extend(manifest.versions);
         }
 
-        let checkpoint = Checkpoint::open(&pinned, on_download.clone())?;
+        let checkpoint = Checkpoint::open(&pinned, library.on_download.clone())?;
         if replay_is_a_default && checkpoint.is_looped() {
             (study.model.replay, study.model.replay_step) = (None, None);
         }
@@ -88,7 +102,7 @@ impl Prepared {
             ModelSettings { dtype: pinned.dtype, ..study.model.clone() },
         );
         let experiments = experiments::of(&study, &checkpoint, &geometry, &mut library)?;
-        let opinions = opinions::prepare(&study, root, &on_download)?;
+        let opinions = opinions::prepare(&study, checkpoint.commit(), root, &library)?;
         let mut versions = library.commits;
         versions.extend(experiments.iter().flat_map(|experiment| experiment.versions()));
         versions.insert("looplens".into(), env!("CARGO_PKG_VERSION").into());

@@ -12,8 +12,11 @@ use crate::{
 };
 
 pub fn show(result: Arc<AnswerLens>) -> AnyView {
-    let (cuts, cut) =
-        choice("Reasoning kept", "cut", result.cuts.iter().map(|cut| percent(cut.share)).collect());
+    let (cuts, cut) = choice(
+        "Reasoning kept",
+        "cut",
+        result.cuts.iter().map(|cut| format!("{:.0}%", 100.0 * cut.share)).collect(),
+    );
     let sample = format!("{} questions. Bars are 95% intervals.", result.questions);
     let shifts = result.cuts.iter().flat_map(|cut| cut.edits.iter().map(move |shift| (cut, shift)));
     let rows: Vec<_> = shifts

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use shared::{
     manifest::Manifest,
     results::{
-        evals::{GIVEN, REPLIES, Sequence, Standing},
+        evals::{GIVEN, REPLIES, Sequence},
         lens::TokenKind,
     },
     tokens::{self, META, Token, VOCABULARY},
@@ -138,7 +138,8 @@ impl Data {
 
     /// The name of each of these rows' class, if it has one.
     pub fn classes(&self, label: &str, rows: &[usize]) -> Vec<Option<String>> {
-        let mut positions: Vec<_> = self.tokens.iter().map(|token| token.pos).collect();
+        let mut positions: Vec<_> =
+            self.tokens.iter().filter(|_| label == "position").map(|token| token.pos).collect();
         positions.sort_unstable();
         let quartiles =
             [1, 2, 3].map(|n| positions.get(n * positions.len() / 4).copied().unwrap_or(0));
@@ -166,10 +167,7 @@ impl Data {
                     "quarter {}",
                     1 + quartiles.partition_point(|&start| start <= token.pos)
                 )),
-                // A probe would learn to tell a reply that was cut off by its length.
-                "reply was right" => Some(self.sequence(token)?.standing())
-                    .filter(|s| matches!(s, Standing::Correct | Standing::Wrong))
-                    .map(|s| s.to_string()),
+                "reply was right" => self.sequence(token)?.as_label(),
                 _ => {
                     let value = self
                         .sequence(token)?
@@ -182,17 +180,5 @@ impl Data {
             }
         };
         rows.iter().map(class).collect()
-    }
-}
-
-impl Problem {
-    pub fn into_text(self) -> String {
-        match self {
-            Self::NeedsWhole(size) => format!(
-                "This host does not serve parts of files, so this needs the whole array: {}.",
-                shared::tiers::size_text(size)
-            ),
-            Self::Other(text) => text,
-        }
     }
 }

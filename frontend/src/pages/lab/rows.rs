@@ -10,7 +10,7 @@ use crate::source::Source;
 /// A file up to this size is simply downloaded if its host serves no ranges.
 const SMALL: u64 = 8 << 20;
 /// Enough for any array's header.
-const HEAD: u64 = 4096;
+const HEAD: u64 = 10_240;
 const AT_ONCE: usize = 4;
 
 thread_local!(static LAST_WHOLE: RefCell<Option<(ArrayFile, Rc<Vec<u8>>)>> = const { RefCell::new(None) });
@@ -120,5 +120,17 @@ impl ArrayFile {
         }
         LAST_WHOLE.set(Some((self.clone(), bytes.clone())));
         Ok(bytes)
+    }
+}
+
+impl Problem {
+    pub fn into_text(self) -> String {
+        match self {
+            Self::NeedsWhole(size) => format!(
+                "This host does not serve parts of files, so this needs the whole array: {}.",
+                shared::tiers::size_text(size)
+            ),
+            Self::Other(text) => text,
+        }
     }
 }

@@ -1,35 +1,35 @@
 //! The playground: steered and plain text side by side, each with its lens filling in.
 
+mod kept;
+mod push;
 mod stream;
 
 use std::sync::Arc;
 
-use gloo_net::http::Request as Http;
 use leptos::{prelude::*, task::spawn_local};
 use shared::{
     api::{Generate, Kept, ServedModel},
     geometry::Geometry,
-    npy::Array,
-    request::{Change, Edit, Read, Request, Sampling, Spans, Tap},
-    results::steering::{ConceptVectors, VECTORS, vector_path},
-    site::{Loop, Part, Point, Site},
+    request::{Read, Request, Sampling, Spans, Tap},
+    results::steering::{ConceptVectors, VECTORS},
+    site::Point,
     study::ChatSettings,
-    vector,
 };
 use web_sys::AbortController;
 
 use super::{heading, lens};
 use crate::{
-    Server,
     controls::{checkbox, input, select, slider, with_default},
     link::Link,
     run::{Run, failure, notice},
-    source::Source,
+    source::{Server, Source},
 };
+use kept::kept;
+use push::{ALPHA, Push, name};
 use stream::{Reply, stream};
 
 const PROMPT: &str = "Describe a train station in two sentences.";
-const ALPHA: f64 = 0.2;
+
 const MAX_TOKENS: usize = 64;
 
 pub fn page() -> AnyView {
@@ -198,98 +198,4 @@ fn ask(link: Link, model: &Geometry) -> Generate {
         },
         ..Generate::default()
     }
-}
-
-fn name(concept: &ConceptVectors, depth: usize) -> String {
-    format!("{} at resid.{depth}", concept.concept)
-}
-
-/// One of the run's vectors, as the link asks for it.
-struct Push {
-    concept: String,
-    depth: usize,
-    /// Per loop.
-    lengths: Vec<f64>,
-    into: Option<usize>,
-}
-
-impl Push {
-    fn of(link: Link, concepts: Arc<Vec<ConceptVectors>>) -> Option<Self> {
-        let (wanted, alpha) =
-            (link.value::<String>("vector"), link.value("alpha").unwrap_or(ALPHA));
-        let mut all = concepts
-            .iter()
-            .flat_map(|concept| concept.depths.iter().map(move |vectors| (concept, vectors)));
-        let (concept, vectors) = all.find(|(concept, vectors)| {
-            wanted.as_ref().is_none_or(|wanted| *wanted == name(concept, vectors.depth))
-        })?;
-        Some(Self {
-            concept: concept.concept.clone(),
-            depth: vectors.depth,
-            lengths: vectors.state_norms.iter().map(|norm| alpha * norm).collect(),
-            into: link.value("into"),
-        })
-    }
-
-    /// A loop past those that the run had takes the last one's vector.
-    async fn edits(&self, run: &Source, loops: usize) -> Result<Vec<Edit>, String> {
-        let mut edits = Vec::new();
-        for index in self.into.map_or(0..loops, |only| only.saturating_sub(1)..only) {
-            let (site, own) = (
-                |index| Site {
-                    point: Part::Resid.at(self.depth),
-                    only: Some(Loop::from_index(index)),
-                },
-                index.min(self.lengths.len() - 1),
-            );
-            let file = run.bytes(&vector_path(&self.concept, site(own))).await?;
-            let direction: Vec<_> = Array::parse(&file)
-                .map_err(|error| error.to_string())?
-                .values()
-                .map(|x| x as f32)
-                .collect();
-            edits.push(Edit {
-                site: site(index),
-                positions: Spans::all(),
-                change: Change::Add(vector::with_norm(&direction, self.lengths[own] as f32)),
-            });
-        }
-        Ok(edits)
-    }
-}
-
-/// The results that were saved into the run, and a button that saves this one.
-fn kept(
-    api: StoredValue<Source>,
-    finished: Signal<Option<Kept>>,
-    problem: RwSignal<Option<String>>,
-) -> Option<AnyView> {
-    let Source::Host { base, .. } = Run::get().source.get_untracked()? else { return None };
-    let run = web_sys::js_sys::decode_uri_component(base.strip_prefix("api/runs/")?).ok()?;
-    let path = StoredValue::new(format!("playground/{run}"));
-    let all = LocalResource::new(move || {
-        let (api, path) = (api.get_value(), path.get_value());
-        async move { api.json::<Vec<Kept>>(&path).await.unwrap_or_default() }
-    });
-    let save = move |_| {
-        let Some(kept) = finished.get_untracked() else { return };
-        let request = api.with_value(|api| api.request(Http::post, &path.get_value()).json(&kept));
-        spawn_local(async move {
-            let is_saved =
-                async { request.ok()?.send().await.ok().filter(|response| response.ok()) }
-                    .await
-                    .is_some();
-            if is_saved {
-                all.refetch()
-            } else {
-                problem.set(Some("The result could not be saved into the run's folder.".into()))
-            }
-        });
-    };
-    let row = |kept: Kept| view! { <tr><td><a href=format!("#{}", kept.settings)>"settings"</a></td><td>{kept.plain}</td><td>{kept.steered}</td></tr> };
-    let section = view! {
-        <div class="controls"><button disabled=move || finished.with(Option::is_none) on:click=save>"Save into the run"</button></div>
-        <table aria-label="Saved results"><tbody>{move || all.get().unwrap_or_default().into_iter().map(row).collect_view()}</tbody></table>
-    };
-    Some(section.into_any())
 }

@@ -116,9 +116,7 @@ pub struct Order {
 
 impl Completion {
     pub fn order(self, live: &Live) -> Result<Order, Refusal> {
-        let encode = |text: &String| {
-            live.checkpoint.prompt(text, &ChatSettings { raw: true, ..ChatSettings::default() })
-        };
+        let encode = |text: &String| live.checkpoint.prompt(text, &ChatSettings::raw());
         let prompts = match self.prompt {
             Prompt::Text(text) => vec![encode(&text)?],
             Prompt::Tokens(tokens) => vec![tokens],

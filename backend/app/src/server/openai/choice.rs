@@ -93,11 +93,7 @@ impl Choice {
             }
         }
 
-        self.held += &self.characters.push(
-            tokenizer,
-            update.token.filter(|_| update.stop != Some(Stop::Stop)),
-            update.is_last,
-        );
+        self.held += &self.characters.push(tokenizer, update.word(), update.is_last);
         let stopped = self.stops.iter().filter_map(|stop| self.held.find(stop)).min();
         let may_start_one = |at: &usize| {
             !update.is_last && self.stops.iter().any(|stop| stop.starts_with(&self.held[*at..]))

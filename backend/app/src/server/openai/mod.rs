@@ -27,7 +27,7 @@ use asked::{Chat, Completion, Order};
 use choice::{Choice, Delta};
 
 /// Fields of several possible shapes are parsed by way of a tree, which takes many times their text.
-const MAX_COMMAS: usize = 1_000_000;
+const MAX_COMMAS: usize = 2_000_000;
 
 pub fn router() -> Router<Option<Arc<Live>>> {
     Router::new()

@@ -14,13 +14,13 @@ use shared::{
 };
 
 use super::{
-    Context, Experiment,
+    Context, Experiment, Lab,
     vectors::{Direction, Vectors},
 };
 use crate::{
     Error, Result,
     error::{At, require},
-    run::{Desk, Lab},
+    folder::Desk,
 };
 use analysis::{Reader, Text};
 
@@ -258,7 +258,7 @@ impl Experiment for SelfDetection {
                     .iter()
                     .flat_map(|outcome| &outcome.readings)
                     .try_for_each(|r| part.write(bytemuck::cast_slice(r.numbers())))?;
-                crate::run::Parts::seal(part)?;
+                crate::folder::Parts::seal(part)?;
             }
         }
         Ok(())

@@ -21,11 +21,10 @@ use super::{continuation, mean, spread};
 use crate::{
     Result,
     error::require,
-    experiments::{Context, Experiment},
+    experiments::{Context, Experiment, Lab},
     grade::number,
     positions,
     push::Push,
-    run::Lab,
 };
 
 const THOUGHT: [&str; 2] = ["<think>", "</think>"];

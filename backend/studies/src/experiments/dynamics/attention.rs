@@ -16,7 +16,7 @@ use super::{
     excerpts::{Excerpt, Gathered, Measure},
     mean,
 };
-use crate::{Result, run::Lab};
+use crate::{Result, experiments::Lab};
 
 #[derive(Serialize)]
 pub struct Heads;

@@ -19,7 +19,11 @@ use super::{
     excerpts::{Excerpt, Gathered, Measure, OnExcerpts},
     mean,
 };
-use crate::{Result, error::require, experiments::Context, run::Lab};
+use crate::{
+    Result,
+    error::require,
+    experiments::{Context, Lab},
+};
 
 #[derive(Serialize)]
 pub struct Settling {

@@ -17,8 +17,8 @@ use shared::{
 use crate::{
     Error, Result,
     error::require,
-    experiments::{Context, Experiment},
-    run::{Desk, Lab},
+    experiments::{Context, Experiment, Lab},
+    folder::Desk,
 };
 
 pub struct Excerpt {

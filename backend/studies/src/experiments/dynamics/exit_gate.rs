@@ -15,7 +15,7 @@ use super::{
     excerpts::{Excerpt, Gathered, Measure},
     mean,
 };
-use crate::{Result, run::Lab};
+use crate::{Result, experiments::Lab};
 
 /// The threshold goes from 0 to 1 in this many steps.
 const STEPS: u8 = 20;

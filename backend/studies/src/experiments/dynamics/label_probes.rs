@@ -16,7 +16,7 @@ use shared::{
     },
     results::{
         dynamics::{self, LabelProbe},
-        evals::{Sequence, Standing},
+        evals::Sequence,
     },
     site::Site,
     stats::GroupedMean,
@@ -27,9 +27,9 @@ use shared::{
 use crate::{
     Error, Result,
     error::{At, require},
-    experiments::{Context, Experiment},
+    experiments::{Context, Experiment, Lab},
     files::{arrays, labels},
-    run::{Desk, Lab},
+    folder::Desk,
 };
 
 const MAX_CLASSES: usize = 32;
@@ -60,8 +60,9 @@ impl LabelProbes {
             !recorded.is_empty() && !settings.labels.is_empty(),
             "[label_probes] needs a label, and an [activations] table"
         );
-        let l2 = settings.l2.unwrap_or(ProbeSettings::default().l2);
-        require!(l2 > 0.0 && l2.is_finite(), "{}", ProbeError::Penalty(l2));
+        let usual = ProbeSettings::default();
+        let solver = ProbeSettings { l2: settings.l2.unwrap_or(usual.l2), ..usual };
+        solver.check()?;
 
         let questions: Vec<_> = context.outlines.iter().map(|outline| &outline.question).collect();
         let columns = labels::of(&questions, settings.file.as_deref().map(Path::new))?;
@@ -103,7 +104,7 @@ impl LabelProbes {
         Ok(Self {
             labels: settings.labels.iter().map(label).collect::<Result<_>>()?,
             sites: recorded.into(),
-            settings: ProbeSettings { l2, ..ProbeSettings::default() },
+            settings: solver,
             sequences: questions.len(),
             seed: context.study.seed,
         })
@@ -118,12 +119,10 @@ impl LabelProbes {
         replies: &[Sequence],
         desk: &mut Desk,
     ) -> Result<LabelProbe, ProbeError> {
-        // A reply that was cut off has no label, or the probe would learn to see length.
-        let graded = |reply: &Sequence| {
-            matches!(reply.standing(), Standing::Correct | Standing::Wrong)
-                .then(|| reply.standing().to_string())
-        };
-        let values = label.values.clone().unwrap_or_else(|| replies.iter().map(graded).collect());
+        let values = label
+            .values
+            .clone()
+            .unwrap_or_else(|| replies.iter().map(Sequence::as_label).collect());
         let names = Vec::from_iter(BTreeSet::from_iter(values.iter().flatten()));
         let class =
             |token: &Token| names.binary_search(&values[token.seq_id as usize].as_ref()?).ok();

@@ -13,19 +13,19 @@ use shared::{
     manifest::Stage,
     request::{Request, Sampling, Spans},
     results::evals::{EvalSummary, REPLIES, SUMMARY, Sequence, Task},
-    study::{ChatSettings, EvalSettings, ModelSettings, Store, Study},
-    tiers::Tier,
+    study::{ChatSettings, EvalSettings, ModelSettings, Store, Study, Tier},
 };
 
 use super::{Experiment, Outline, text};
 use crate::{
     Error, Result,
     error::require,
+    experiments::Lab,
     files::bank::Library,
+    folder::{Desk, Parts},
     grade::{self, Python},
     positions,
     push::Push,
-    run::{Desk, Lab, Parts},
 };
 
 const MAX_SAMPLES: usize = 4096;
@@ -310,7 +310,8 @@ impl Experiment for Evals {
     }
 
     fn join(&self, lab: &mut Lab) -> Result<()> {
-        let replies: Vec<Sequence> = lab.desk.read_parts()?;
+        let mark = |unit| lab.desk.parts.read_json::<Sequence>(unit).map(score::Mark::from);
+        let replies = (0..self.units()).map(mark).collect::<Result<Vec<_>>>()?;
         let (mut scores, mut changes) = (Vec::new(), Vec::new());
         let rounds: Vec<_> = replies.chunks(self.questions.len() * self.settings.samples).collect();
         for (round, condition) in rounds.iter().zip(&self.conditions) {
@@ -336,8 +337,10 @@ impl Experiment for Evals {
                 }
             }
         }
-        let tokens =
-            replies[..self.questions.len()].iter().map(|reply| reply.tokens().len() as u64).sum();
+        let tokens = replies[..self.questions.len()]
+            .iter()
+            .map(|reply| (reply.prompt_tokens + reply.tokens) as u64)
+            .sum();
         let tiers =
             Tier::ALL.map(|tier| tier.budget(&lab.engine.geometry, tokens, Store::F16)).into();
         lab.desk.join_lines(REPLIES)?;

@@ -11,22 +11,51 @@ use shared::{
 const BUDGETS: usize = 16;
 const LENGTH: &str = "tokens per reply";
 
+/// All that a score needs of a reply. There may be far more replies than memory would hold.
+pub struct Mark {
+    pub bank: usize,
+    pub question_id: usize,
+    pub prompt_tokens: usize,
+    pub tokens: usize,
+    sample: usize,
+    edit: Option<String>,
+    standing: Standing,
+    is_graded: bool,
+    is_code: bool,
+}
+
+impl From<Sequence> for Mark {
+    fn from(reply: Sequence) -> Self {
+        Self {
+            bank: reply.bank,
+            question_id: reply.question_id,
+            prompt_tokens: reply.prompt_ids.len(),
+            tokens: reply.ids.len(),
+            sample: reply.sample,
+            standing: reply.standing(),
+            is_graded: reply.grade.is_some(),
+            is_code: matches!(reply.question.task, Some(Task::Code { .. })),
+            edit: reply.edit,
+        }
+    }
+}
+
 /// The replies are one bank's at one loop count, and none is longer than `cap`.
-pub fn score(bank: &str, loops: usize, cap: usize, replies: &[&Sequence]) -> Score {
-    let count = |standing| replies.iter().filter(|reply| reply.standing() == standing).count();
-    let questions_of = |keep: fn(&Sequence) -> bool| {
+pub fn score(bank: &str, loops: usize, cap: usize, replies: &[&Mark]) -> Score {
+    let count = |standing| replies.iter().filter(|reply| reply.standing == standing).count();
+    let questions_of = |keep: fn(&Mark) -> bool| {
         HashSet::<_>::from_iter(replies.iter().filter(|r| keep(r)).map(|r| r.question_id)).len()
     };
     let [correct, wrong, cut_off, ungraded] =
         [Standing::Correct, Standing::Wrong, Standing::CutOff, Standing::Ungraded].map(count);
     // With no grade at all, the replies that were cut off must not pass for a score of zero.
     let has_score =
-        replies.iter().any(|reply| reply.grade.is_some()) && (correct + wrong > 0 || ungraded == 0);
-    let trials = questions_of(|reply| reply.standing() != Standing::Ungraded);
+        replies.iter().any(|reply| reply.is_graded) && (correct + wrong > 0 || ungraded == 0);
+    let trials = questions_of(|reply| reply.standing != Standing::Ungraded);
     let within = |budget: usize| {
         let right = replies
             .iter()
-            .filter(|reply| reply.standing() == Standing::Correct && reply.ids.len() <= budget);
+            .filter(|reply| reply.standing == Standing::Correct && reply.tokens <= budget);
         has_score.then(|| {
             Estimate::wilson(right.count() as f64 / (replies.len() - ungraded) as f64, trials)
         })
@@ -46,11 +75,9 @@ pub fn score(bank: &str, loops: usize, cap: usize, replies: &[&Sequence]) -> Sco
             .into_iter()
             .filter_map(|budget| Some((budget, within(budget)?)))
             .collect(),
-        asserts_shown: replies
-            .iter()
-            .any(|reply| matches!(reply.question.task, Some(Task::Code { .. }))),
-        prompt_tokens: replies.iter().map(|reply| reply.prompt_ids.len()).sum(),
-        reply_tokens: replies.iter().map(|reply| reply.ids.len()).sum(),
+        asserts_shown: replies.iter().any(|reply| reply.is_code),
+        prompt_tokens: replies.iter().map(|reply| reply.prompt_tokens).sum(),
+        reply_tokens: replies.iter().map(|reply| reply.tokens).sum(),
     }
 }
 
@@ -59,20 +86,20 @@ pub fn score(bank: &str, loops: usize, cap: usize, replies: &[&Sequence]) -> Sco
 pub fn changes(
     (index, bank): (usize, &str),
     edit: &str,
-    rounds: &[&[Sequence]],
+    rounds: &[&[Mark]],
     seed: u64,
 ) -> Vec<EditEffect> {
-    type Measure = fn(&Sequence) -> Option<f64>;
+    type Measure = fn(&Mark) -> Option<f64>;
     let measures: [(&str, Measure); 3] = [
         ("accuracy", |r| {
-            (r.grade.is_some() && r.standing() != Standing::Ungraded)
-                .then(|| (r.standing() == Standing::Correct).into())
+            (r.is_graded && r.standing != Standing::Ungraded)
+                .then(|| (r.standing == Standing::Correct).into())
         }),
-        (LENGTH, |r| Some(r.ids.len() as f64)),
-        ("share cut off", |r| Some((r.standing() == Standing::CutOff).into())),
+        (LENGTH, |r| Some(r.tokens as f64)),
+        ("share cut off", |r| Some((r.standing == Standing::CutOff).into())),
     ];
     let effect = |(name, measure): (&str, Measure)| {
-        let paired = |round: &&[Sequence]| {
+        let paired = |round: &&[Mark]| {
             let mut mean = GroupedMean::default();
             for (edited, plain) in
                 round.iter().zip(rounds[0]).filter(|(reply, _)| reply.bank == index)

@@ -17,12 +17,8 @@ use shared::{
     study::LensSettings,
 };
 
-use super::{Context, Experiment};
-use crate::{
-    Result,
-    error::At,
-    run::{Desk, Lab},
-};
+use super::{Context, Experiment, Lab};
+use crate::{Result, error::At, folder::Desk};
 use summary::Tally;
 
 /// The lens of one sequence: a request, and the reduction of its outcome.

@@ -9,7 +9,10 @@ use shared::{
 };
 
 use super::{DECAY_ALPHA, Subject};
-use crate::{Result, experiments::fork::Clean, run::Lab};
+use crate::{
+    Result,
+    experiments::{Lab, fork::Clean},
+};
 
 /// Random pushes that are averaged.
 const RANDOM: usize = 4;
@@ -47,14 +50,15 @@ pub(super) fn run(lab: &mut Lab, subject: &Subject) -> Result<Vec<Decay>> {
             let mut tallies: Vec<_> =
                 concepts.map(|concept| (concept, <[GroupedMean; 4]>::default())).collect();
             let (size, count) = (DECAY_ALPHA * f64::from(direction.norm), tallies.len());
-            for push in &pushes {
-                let requests = prompts
-                    .iter()
-                    .map(|prompt| prompt.fork(vec![direction.push(push, DECAY_ALPHA)], taps(from)));
-                let (outcomes, unit) = (
-                    lab.run(requests, 0.05 / (loops * (1 + RANDOM)) as f64)?,
-                    vector::with_norm(push, 1.0),
-                );
+            let forks =
+                |push: &Vec<f32>| {
+                    Vec::from_iter(prompts.iter().map(|prompt| {
+                        prompt.fork(vec![direction.push(push, DECAY_ALPHA)], taps(from))
+                    }))
+                };
+            let outcomes = lab.run(pushes.iter().flat_map(forks), 0.05 / (2 * loops) as f64)?;
+            for (push, outcomes) in pushes.iter().zip(outcomes.chunks(prompts.len())) {
+                let unit = vector::with_norm(push, 1.0);
                 for (group, (steered, prompt)) in outcomes.iter().zip(&prompts).enumerate() {
                     let clean =
                         prompt.outcome.readings.iter().filter(|reading| reading.tap >= 2 * from);

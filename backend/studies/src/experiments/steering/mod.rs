@@ -13,15 +13,10 @@ use shared::{
 };
 
 use super::{
-    Context, Experiment,
+    Context, Experiment, Lab,
     vectors::{Direction, Vectors},
 };
-use crate::{
-    Result,
-    error::require,
-    files::concept::Concept,
-    run::{Desk, Lab},
-};
+use crate::{Result, error::require, files::concept::Concept, folder::Desk};
 
 const NEUTRAL: &str = include_str!("../../../data/neutral.txt");
 const SAMPLE_TOKENS: usize = 25;
@@ -78,9 +73,7 @@ impl Steering {
             concept.test_prompts.truncate(settings.prompts.unwrap_or(usize::MAX));
             units.extend(depths.iter().map(|&depth| (concept.clone(), depth)));
         }
-        let neutral = context
-            .checkpoint
-            .prompt(NEUTRAL.trim(), &ChatSettings { raw: true, ..ChatSettings::default() })?;
+        let neutral = context.checkpoint.prompt(NEUTRAL.trim(), &ChatSettings::raw())?;
         engine::validate(
             context.model,
             &Request { tokens: neutral.clone(), ..Request::default() },

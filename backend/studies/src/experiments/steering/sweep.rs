@@ -12,8 +12,7 @@ use shared::{
 use super::Subject;
 use crate::{
     Result,
-    experiments::{fork::Clean, vectors::Direction},
-    run::Lab,
+    experiments::{Lab, fork::Clean, vectors::Direction},
 };
 
 /// The share of a unit's work that this is.

@@ -84,11 +84,7 @@ impl Map {
             settings.site
         );
 
-        let chat = if settings.raw {
-            ChatSettings { raw: true, ..ChatSettings::default() }
-        } else {
-            context.study.chat.clone()
-        };
+        let chat = if settings.raw { ChatSettings::raw() } else { context.study.chat.clone() };
         let cases = settings.cases.iter().map(|case| Case::new(&name, case, donor, &chat, context));
         let cases = cases.collect::<Result<Vec<_>>>()?;
         require!(

@@ -22,8 +22,7 @@ use super::mean;
 use crate::{
     Result,
     error::require,
-    experiments::{Context, Experiment, fork::Clean},
-    run::Lab,
+    experiments::{Context, Experiment, Lab, fork::Clean},
 };
 use map::{Case, Donor, Map, Question};
 use patch::Patch;

@@ -1,15 +1,10 @@
-//! What an experiment works with: the model, its stage's files, and a way to report progress.
+//! One stage's files, and its reports of progress.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use engine::{Checkpoint, Engine, Outcome, Outcomes, Update};
 use serde::{Serialize, de::DeserializeOwned};
 use shared::{
     manifest::{FileRecord, StageRecord},
-    request::Request,
     results::evals::Sequence,
 };
 
@@ -21,12 +16,6 @@ pub trait Observer {
     /// A stage has moved on. It has got through `count` more of `what`, such as tokens.
     fn progress(&mut self, stage: &StageRecord, count: usize, what: &str);
     fn note(&mut self, message: &str);
-}
-
-pub struct Lab<'a> {
-    pub checkpoint: &'a Checkpoint,
-    pub engine: &'a mut Engine,
-    pub desk: Desk<'a>,
 }
 
 /// One stage's share of the run folder.
@@ -42,52 +31,8 @@ pub struct Desk<'a> {
     pub(super) written: Vec<FileRecord>,
 }
 
-impl Lab<'_> {
-    /// Runs one request per unit, and gives `sink` each update with the place of its request.
-    pub fn stream(
-        &mut self,
-        requests: impl IntoIterator<Item = Request>,
-        mut sink: impl FnMut(&Parts, Update) -> Result<()>,
-    ) -> Result<()> {
-        self.engine.stream(requests, |update| {
-            let (share, positions) = (update.share, update.positions);
-            sink(&self.desk.parts, update)?;
-            self.desk.advance(share, positions, "tokens")
-        })
-    }
-
-    /// Like [`Self::stream`], with each request's whole outcome.
-    pub fn each(
-        &mut self,
-        requests: impl IntoIterator<Item = Request>,
-        mut sink: impl FnMut(&Parts, usize, Outcome) -> Result<()>,
-    ) -> Result<()> {
-        let mut open = Outcomes::default();
-        self.stream(requests, |parts, update| {
-            open.add(update).map_or(Ok(()), |(id, outcome)| sink(parts, id, outcome))
-        })
-    }
-
-    /// Every request's outcome, in order. Together they are this many units of the stage's work.
-    pub fn run(
-        &mut self,
-        requests: impl IntoIterator<Item = Request>,
-        units: f64,
-    ) -> Result<Vec<Outcome>> {
-        let requests: Vec<_> = requests.into_iter().collect();
-        let (each, mut open, mut ended) =
-            (units / requests.len() as f64, Outcomes::default(), BTreeMap::new());
-        self.engine.stream(requests, |update| {
-            let (share, positions) = (update.share, update.positions);
-            ended.extend(open.add(update));
-            self.desk.advance(each * share, positions, "tokens")
-        })?;
-        Ok(ended.into_values().collect())
-    }
-}
-
 impl<'a> Desk<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         folder: &'a mut RunFolder,
         index: usize,
         observer: &'a mut dyn Observer,
@@ -107,7 +52,7 @@ impl<'a> Desk<'a> {
     }
 
     /// Ends the stage: its files join the manifest, and its parts go.
-    pub(super) fn close(mut self) -> Result<()> {
+    pub(crate) fn close(mut self) -> Result<()> {
         self.folder.manifest.files.append(&mut self.written);
         let (finished, record) = (!self.is_shard, self.record());
         (record.units_done, record.finished) = (record.units as f64, finished);
@@ -126,7 +71,7 @@ impl<'a> Desk<'a> {
             .extend(value.filter(|value| value.is_finite()).map(|value| (name, value)));
     }
 
-    pub(super) fn record(&mut self) -> &mut StageRecord {
+    pub(crate) fn record(&mut self) -> &mut StageRecord {
         &mut self.folder.manifest.stages[self.index]
     }
 
@@ -167,6 +112,7 @@ impl<'a> Desk<'a> {
     /// The sequences with these ids. A shard has only made its own, which are not joined yet.
     pub fn sequences(&self, ids: &[usize]) -> Result<Vec<Sequence>> {
         match self.folder.sequences()? {
+            Some(all) if ids.len() == all.len() && ids.is_sorted() => Ok(all),
             Some(all) => Ok(ids.iter().map(|&id| all[id].clone()).collect()),
             None => {
                 let parts = Parts::of(&self.folder.root, &self.folder.manifest.stages[0]);

@@ -41,6 +41,20 @@ impl Parts {
         verify().unwrap_or(false)
     }
 
+    /// Drops the units that were made from another input than this. Equal settings do not rule that
+    /// out, since replies that are written again on another device may differ.
+    pub(crate) fn tie_to(&self, input: &str) -> Result<()> {
+        let record = self.folder.join("input");
+        match fs::read_to_string(&record) {
+            Ok(earlier) if earlier == input => return Ok(()),
+            Ok(_) => fs::remove_dir_all(&self.folder).at(&self.folder)?,
+            Err(_) => {}
+        }
+        fs::create_dir_all(&self.folder).at(&self.folder)?;
+        let mut output = Output::create(record, &self.folder)?;
+        output.write(input.as_bytes()).and(output.commit().map(drop))
+    }
+
     pub fn begin(&self, unit: usize) -> Result<Output> {
         Output::create(self.path(unit), &self.folder)
     }

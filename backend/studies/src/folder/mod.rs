@@ -1,5 +1,9 @@
 //! A run folder and its manifest.
 
+mod desk;
+mod output;
+mod parts;
+
 use std::{
     fs::{self, File},
     io::{BufReader, ErrorKind},
@@ -13,11 +17,18 @@ use shared::{
     study::Study,
 };
 
-use super::{
-    Desk, JOBS_FOLDER, LOCK_FILE, Observer, Parts, STUDY_FILE,
-    output::{DRAFT, Output, checksum},
-};
+pub use desk::{Desk, Observer};
+pub use output::build_whole;
+use output::{DRAFT, Output, checksum};
+pub use parts::Parts;
+
 use crate::{Error, Result, error::At, files::study};
+
+/// The settings in effect, as a study file that repeats the run.
+pub const STUDY_FILE: &str = "study.toml";
+/// For a cluster's scripts and logs, which come before the run itself.
+pub const JOBS_FOLDER: &str = "slurm";
+pub(crate) const LOCK_FILE: &str = ".lock";
 
 pub struct RunFolder {
     pub root: PathBuf,
@@ -44,7 +55,7 @@ impl RunFolder {
     }
 
     /// Like [`Self::find`], but also None for a run of this study that has lost its manifest.
-    pub(super) fn to_resume(root: &Path, study: &Study) -> Result<Option<Self>> {
+    pub(crate) fn to_resume(root: &Path, study: &Study) -> Result<Option<Self>> {
         let json = fs::read(root.join(manifest::PATH)).unwrap_or_default();
         let is_own = |saved: Study| saved.name == study.name && saved.model.id == study.model.id;
         let is_lost = matches!(Manifest::parse(&json), Err(ManifestError::Damaged(_)))
@@ -69,7 +80,7 @@ impl RunFolder {
     }
 
     /// Deletes the drafts and the joined parts that a killed process left. They cost only space.
-    pub(super) fn sweep(&self) {
+    pub(crate) fn sweep(&self) {
         let entries = fs::read_dir(&self.root).into_iter().flatten().flatten();
         entries
             .filter(|entry| entry.file_name().to_string_lossy().starts_with(DRAFT))
@@ -146,8 +157,20 @@ impl RunFolder {
         output.commit_to_disk().map(drop)
     }
 
-    pub(super) fn files_of(&self, stage: Stage) -> impl Iterator<Item = &FileRecord> {
+    pub(crate) fn files_of(&self, stage: Stage) -> impl Iterator<Item = &FileRecord> {
         self.manifest.files.iter().filter(move |file| file.stage == stage)
+    }
+
+    /// The checksums of a stage's files, but for the one that holds a timing.
+    pub(crate) fn fingerprint(&self, stage: Stage) -> String {
+        self.files_of(stage)
+            .filter(|file| file.path != evals::SUMMARY)
+            .map(|file| file.checksum.as_str())
+            .collect()
+    }
+
+    pub(crate) fn has_its_size(&self, file: &FileRecord) -> bool {
+        self.root.join(&file.path).metadata().is_ok_and(|found| found.len() == file.bytes)
     }
 
     /// Synced and network folders lose and truncate files, so nothing is taken on trust.
@@ -157,7 +180,7 @@ impl RunFolder {
     }
 
     /// Moves a stage's results out of the way, with the manifest that describes them.
-    pub(super) fn set_aside(&self, stage: Stage) -> Result<Option<PathBuf>> {
+    pub(crate) fn set_aside(&self, stage: Stage) -> Result<Option<PathBuf>> {
         // Finished units stay too, and are taken up again if their settings come back.
         let results = self.root.join(stage.folder());
         if !results.exists() {
