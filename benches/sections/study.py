@@ -63,7 +63,7 @@ def measure(runner: Runner) -> str:
     ]
     header = ["Stage", "looplens, seconds", "Peer, seconds", "Ratio", "Largest difference"]
     return (
-        "The demo study in f32, beside PyTorch and scikit-learn, on the same prompts and reply"
+        "The demo study up to detection, in f32, beside PyTorch and scikit-learn, on the same prompts and reply"
         " lengths. One run each.\nThe peer has a KV cache, batches by length and computes only the"
         " logits that it needs; its rows share no prefixes or loops.\nIt grades nothing, computes"
         " no intervals and writes no files. Neither time includes loading the model.\n\n"
