@@ -28,11 +28,10 @@ def shown(page):
 def test_any_link_shows_a_page_that_a_reload_restores(page, demo):
     assert len(KEYS) > 25
     draw, (_, url) = random.Random(0), demo
-    page.goto(url)
     for name in PAGES * 2:
         settings = {key: draw.choice(VALUES) for key in draw.sample(KEYS, len(KEYS) * 2 // 3)}
         page.goto("about:blank")
-        page.goto(f"{url.split('?')[0]}#{urlencode(settings | {'page': name})}")
+        page.goto(f"{url}#{urlencode(settings | {'page': name})}")
         before = shown(page)
         page.reload()
         assert shown(page) == before, settings
