@@ -204,3 +204,10 @@ def site(demo, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exported") / "site"
     looplens("export", demo[0], "--out", folder)
     return folder
+
+
+@pytest.fixture(params=["Ouro", "replayed"])
+def model(request, tmp_path):
+    from small_studies import OURO, write_llama  # It imports this file.
+
+    return OURO if request.param == "Ouro" else write_llama(tmp_path / "llama")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from conftest import SCREENSHOTS, looplens, serving
 from playwright.sync_api import expect
-from test_dynamics import CASE, close, every_table, results, study, values
+from small_studies import CASE, close, every_table, results, study, values
 from test_viewer import visible
 
 CHARTS = 19

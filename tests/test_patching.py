@@ -10,7 +10,7 @@ from conftest import looplens, refusal, serving
 from oracle import OURO_TINY
 from playwright.sync_api import expect
 from safetensors.numpy import load_file
-from test_dynamics import (
+from small_studies import (
     CASE,
     OURO,
     TOKENIZER,
