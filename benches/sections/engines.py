@@ -10,6 +10,8 @@ from synthetic.gguf_llama import OURO_SHAPE, SMOLLM2_SHAPE, Shape, gguf_file
 from synthetic.ouro import CHECKPOINT, random_weights
 from workload import SMOLLM2
 
+from sections.machine import halves
+
 HALVES = ["float16", "bfloat16"]
 
 
@@ -57,11 +59,16 @@ def prefill(runner: Runner, model: object, tokens: int, **options: object) -> li
 
 
 def llama_cpp(runner: Runner, shape: Shape, works: list[tuple[int, int, int]]) -> list[list[float]]:
+    """For each work, the rates at its better 16-bit type."""
     if not runner.llama_batched_bench:
         return [[] for _ in works]
-    paths = {"program": str(runner.llama_batched_bench), "model": str(gguf_file(shape))}
-    result = peer("llama-cpp", **paths, threads=runner.threads, repeats=runner.repeats, works=works)
-    return list(result["rates"])
+    options = {"threads": runner.threads, "repeats": runner.repeats, "works": works}
+    program = str(runner.llama_batched_bench)
+    by_type = [
+        peer("llama-cpp", program=program, model=str(gguf_file(shape, dtype)), **options)["rates"]
+        for dtype in halves()
+    ]
+    return [max(rates, key=median) for rates in zip(*by_type, strict=True)]
 
 
 def beside(ours: list[float], theirs: list[float]) -> list[str]:
@@ -75,15 +82,19 @@ def compare(runner: Runner, model: object, plan: Plan) -> str:
     labels += [f"Prefill of {plan.prefill}, {precision}" for precision in ("16 bits", "f32")]
 
     plain: dict[str, Any] = {"repeats": runner.repeats, "no_wavefront": True}
-    results = [
-        runner.decode(model, batches=batch, prompt_tokens=prompt, tokens=steps, **plain)
-        for batch, prompt, steps in decoding
-    ]
-    ours = [result["tokens_per_second"] for result in results]
-    ours += [
-        prefill(runner, model, plan.prefill),
-        prefill(runner, model, plan.prefill, dtype="f32"),
-    ]
+    results, by_type = [], []
+    for dtype in halves():
+        results += [
+            runner.decode(
+                model, batches=batch, prompt_tokens=prompt, tokens=steps, dtype=dtype, **plain
+            )
+            for batch, prompt, steps in decoding
+        ]
+        rates = [result["tokens_per_second"] for result in results[-len(decoding) :]]
+        by_type.append([*rates, prefill(runner, model, plan.prefill, dtype=dtype)])
+    in_f32 = prefill(runner, model, plan.prefill, dtype="f32")
+    ours = [*(max(rates, key=median) for rates in zip(*by_type, strict=True)), in_f32]
+    by_default = [*map(spread, by_type[0]), ""]
     cells = peer(
         "decoding",
         source=str(model),
@@ -107,13 +118,33 @@ def compare(runner: Runner, model: object, plan: Plan) -> str:
         for rates in (ours[0], cells[0]["rates"], llama[0])
     )
     rows = [
-        [label, spread(own), *beside(own, cell["rates"]), *beside(own, rival), cell["setting"]]
-        for label, own, cell, rival in zip(labels, ours, cells, llama, strict=True)
+        [
+            label,
+            default,
+            spread(own),
+            *beside(own, cell["rates"]),
+            *beside(own, rival),
+            cell["setting"],
+        ]
+        for label, default, own, cell, rival in zip(
+            labels, by_default, ours, cells, llama, strict=True
+        )
     ]
-    rows.insert(1, ["Its share of the bandwidth limit", looplens, transformers, "", cpp, "", ""])
-    header = ["Tokens/s", "looplens", "transformers", "Ratio", "llama.cpp, f16", "Ratio"]
+    rows.insert(
+        1, ["Its share of the bandwidth limit", "", looplens, transformers, "", cpp, "", ""]
+    )
+    header = [
+        "Tokens/s",
+        "looplens, f16",
+        "At its best",
+        "transformers",
+        "Ratio",
+        "llama.cpp",
+        "Ratio",
+    ]
     return (
-        f"Plain greedy decoding after prompts of {plan.prompt} tokens. {runner.runs}\n\n"
+        f"Plain greedy decoding after prompts of {plan.prompt} tokens. {runner.runs}\n"
+        f"Ratios set each tool at its best. For looplens and llama.cpp that is {' or '.join(halves())}; f16 is looplens's default.\n\n"
         + table([*header, "transformers' setting"], rows)
         + f"\n\nA token reads {weights / 1e9:.2f} GB of 16-bit weights, so {bandwidth / 1e9:.1f}"
         f" GB/s limits one sequence to {limit:.3g} tokens/s.\nThat bandwidth is the best of a"

@@ -21,9 +21,18 @@ INSTRUCTIONS = {
 }
 
 
-def describe(runner: Runner) -> str:
+def read_cpuinfo() -> str:
     path = Path("/proc/cpuinfo")
-    cpuinfo = path.read_text() if path.exists() else ""
+    return path.read_text() if path.exists() else ""
+
+
+def halves() -> list[str]:
+    """The 16-bit types that are worth trying. bf16 is faster only with instructions of its own."""
+    return ["f16", "bf16"] if "avx512_bf16" in read_cpuinfo().split() else ["f16"]
+
+
+def describe(runner: Runner) -> str:
+    cpuinfo = read_cpuinfo()
     named = re.search(r"model name\s*: (.*)", cpuinfo)
     cpu = named[1] if named else platform.processor()
     if sets := [name for flag, name in INSTRUCTIONS.items() if flag in cpuinfo.split()]:

@@ -1,4 +1,4 @@
-"""Llamas with random f16 weights and no tokenizer, for llama.cpp."""
+"""Llamas with random 16-bit weights and no tokenizer, for llama.cpp."""
 
 import math
 from dataclasses import dataclass
@@ -59,20 +59,21 @@ OURO_SHAPE = Shape(
 )
 
 
-def gguf_file(shape: Shape) -> Path:
-    path = INPUTS / f"{shape.name}.gguf"
+def gguf_file(shape: Shape, dtype: str) -> Path:
+    """`dtype` is f16 or bf16."""
+    path = INPUTS / f"{shape.name}-{dtype}.gguf"
     if not path.exists():
         partial = path.with_suffix(".partial")
-        write(shape, partial)
+        write(shape, dtype, partial)
         partial.rename(path)
     return path
 
 
-def write(shape: Shape, path: Path) -> None:
+def write(shape: Shape, dtype: str, path: Path) -> None:
     import gguf  # Late, since only those who compare with llama.cpp need it.
 
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{dtype.upper()}"])
     writer.add_tokenizer_model("no_vocab")
     writer.add_vocab_size(shape.vocab)
     writer.add_context_length(8192)
@@ -86,10 +87,14 @@ def write(shape: Shape, path: Path) -> None:
 
     # By the number of axes. llama.cpp wants its norms in f32.
     noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003)
-    blocks: dict[int, Any] = {1: np.ones(shape.hidden, np.float32), 2: noise.astype(np.float16)}
+    kinds = {1: gguf.GGMLQuantizationType.F32, 2: gguf.GGMLQuantizationType[dtype.upper()]}
+    # Either type's bits travel as f16.
+    halves = gguf.quantize(noise.astype(np.float32), kinds[2]).view(np.float16)
+    blocks: dict[int, Any] = {1: np.ones(shape.hidden, np.float32), 2: halves}
     for name, size in shape.tensors().items():
-        dtype = blocks[len(size)].dtype
-        writer.add_tensor_info(f"{name}.weight", size, dtype, math.prod(size) * dtype.itemsize)
+        stored = blocks[len(size)].dtype
+        length = math.prod(size) * stored.itemsize
+        writer.add_tensor_info(f"{name}.weight", size, stored, length, kinds[len(size)])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

@@ -50,7 +50,7 @@ pub trait Kernels: Sized + Send {
     fn rows_per_read(&self) -> usize;
 
     /// Runs a pass wherever this device's operations are started fastest.
-    fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    fn enter<T>(work: impl FnOnce() -> T) -> T {
         work()
     }
 

@@ -119,12 +119,9 @@ impl Blueprint<'_> {
         let footprint =
             Footprint::new(&self.geometry, self.config.tied_head, self.stored, self.precision());
         let free = free_memory();
-        let tokens = self.cache_size(
-            &footprint,
-            Some(free),
-            free.saturating_sub(footprint.weights) / 3 * 2,
-            usize::MAX,
-        )?;
+        let spare =
+            Cpu::less_padding(free.saturating_sub(footprint.weights) / 3 * 2, &self.geometry);
+        let tokens = self.cache_size(&footprint, Some(free), spare, usize::MAX)?;
         self.on(Cpu, Cpu::describe(), footprint, tokens, tensors)
     }
 

@@ -9,12 +9,14 @@ use burn_flex::FlexTensor;
 use shared::geometry::Geometry;
 
 use super::{
-    Cpu, math,
+    Cpu,
+    disjoint::Disjoint,
+    math,
     product::{Out, Panels, Rows, product},
     simd::{Isa, with_simd},
     storage,
     stored::{Stored, with_stored},
-    threads::{self, Disjoint},
+    threads,
 };
 use crate::{
     checkpoint::Precision,

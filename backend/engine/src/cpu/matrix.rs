@@ -6,12 +6,13 @@ use rayon::prelude::*;
 
 use super::{
     Cpu,
+    disjoint::Disjoint,
     pairs::{self, Pair},
     product::{Out, Panels, Rows, product},
     simd::Isa,
     storage,
     stored::{Operand, Stored, with_stored},
-    threads::{self, Disjoint},
+    threads,
 };
 use crate::{
     checkpoint::{Precision, Tensor},
@@ -110,7 +111,11 @@ impl Matrix {
         let (panel, stride) = (self.isa.panel(), out.stride);
         assert!(self.panels * panel <= stride);
         let (values, size) = (&Disjoint::new(out.all_mut()), depth * panel);
-        let together = if x.count <= 2 { 4 } else { panel.div_ceil(16) };
+        let together = match x.count {
+            ..=2 => 4,
+            3..=4 => panel.div_ceil(16),
+            _ => 1,
+        };
         let per_task = (TASK_BYTES / (size * size_of::<E>())).max(1).next_multiple_of(together);
         threads::each(self.panels.div_ceil(per_task), |task| {
             let first = task * per_task;
@@ -193,7 +198,7 @@ mod tests {
                     let mut last = vec![0.0; inputs];
                     matrix.read_row(outputs - 1, &mut last);
                     assert_eq!(last, weights[(outputs - 1) * inputs..]);
-                    for rows in [1, 2, 3, 4, 5, 6, 7, 13] {
+                    for rows in [1, 2, 3, 4, 5, 6, 7, 8, 13] {
                         let (mut x, mut out) =
                             (Buffer::new(rows, inputs), Buffer::new(rows, outputs));
                         (0..rows).for_each(|row| x.row_mut(row).copy_from_slice(&numbers(inputs)));

@@ -2,6 +2,7 @@
 
 mod attention;
 mod bandwidth;
+mod disjoint;
 mod logits;
 mod math;
 mod matrix;
@@ -24,10 +25,10 @@ use crate::{
 };
 use attention::Pages;
 pub use bandwidth::read_bandwidth;
+use disjoint::Disjoint;
 pub use logits::sample;
 use matrix::Matrix;
 use simd::{Isa, with_simd};
-use threads::Disjoint;
 
 type Buffer = kernels::Buffer<Cpu>;
 type Memory = kernels::Memory<Cpu>;
@@ -38,6 +39,11 @@ pub struct Cpu;
 impl Cpu {
     pub fn describe() -> String {
         format!("cpu ({}, {} threads)", Isa::best().name(), rayon::current_num_threads())
+    }
+
+    /// How much of a cache of this size holds numbers, since a head's values fill whole panels.
+    pub fn less_padding(bytes: usize, &Geometry { head_dim, .. }: &Geometry) -> usize {
+        bytes / (head_dim + head_dim.next_multiple_of(Isa::best().panel())) * 2 * head_dim
     }
 }
 
@@ -65,7 +71,7 @@ impl Kernels for Cpu {
         (rayon::current_num_threads() * Isa::best().panel() / 8).min(16)
     }
 
-    fn enter<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    fn enter<T>(work: impl FnOnce() -> T) -> T {
         threads::enter(work)
     }
 

@@ -6,10 +6,11 @@
 use half::bf16;
 
 use super::{
+    disjoint::Disjoint,
     product::Rows,
-    simd::Lanes,
+    simd::{Isa, Lanes, with_simd},
     stored::{Operand, Stored},
-    threads::{self, Disjoint},
+    threads,
 };
 
 /// One column's weights for two consecutive inputs.
@@ -49,10 +50,11 @@ pub fn of_rows(x: Rows, width: usize) -> Vec<f32> {
     threads::each(x.count, |row| {
         // SAFETY: each task has a row of its own.
         let halves: &mut [bf16] = bytemuck::cast_slice_mut(unsafe { out.part(row * depth, depth) });
-        halves
-            .iter_mut()
-            .zip(&x.values[row * x.stride..][..width])
-            .for_each(|(half, &x)| *half = bf16::from_f32(x));
+        with_simd!(Isa::best(), |_| {
+            for (half, &x) in halves.iter_mut().zip(&x.values[row * x.stride..][..width]) {
+                *half = bf16::from_f32(x);
+            }
+        });
     });
     pairs
 }

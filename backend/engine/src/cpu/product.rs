@@ -4,13 +4,11 @@
 //! of multiply-adds down its column, so its bits do not depend on the rows or columns around it.
 
 use super::{
+    disjoint::Disjoint,
     simd::{Isa, Lanes, with_simd},
     stored::Operand,
-    threads::Disjoint,
 };
 
-/// Rows that share one read of a panel.
-const TILE_ROWS: usize = 6;
 /// How far ahead of its reading a panel is prefetched, in bytes, by the panels in its tile.
 const fn ahead(panels: usize) -> usize {
     if panels == 1 { 4096 } else { 2048 / panels }
@@ -23,7 +21,7 @@ pub struct Panels<'a, E> {
     pub count: usize,
     pub depth: usize,
     pub stride: usize,
-    /// The panels that are read next, if they do not simply follow. They are prefetched meanwhile.
+    /// The panels that are read next, if they do not simply follow. Either are prefetched meanwhile.
     pub next: Option<&'a [E]>,
 }
 
@@ -45,6 +43,15 @@ pub struct Out<'a> {
     pub accumulate: bool,
 }
 
+/// Fetches the panels that follow into the second-level cache, a share of them in each strip, so
+/// that memory is not idle while later rows reuse these.
+#[derive(Clone, Copy)]
+struct Fetch {
+    at: *const u8,
+    /// How far it moves for each row of a panel that is read.
+    pace: usize,
+}
+
 /// `out = x · panels`
 ///
 /// # Safety
@@ -60,23 +67,31 @@ unsafe fn tiles<S: Lanes, E: Operand>(simd: S, x: Rows, panels: Panels<E>, out: 
     assert!(
         panels.values.len() >= (panels.count - 1) * panels.stride + panels.depth * 2 * S::LANES
     );
+    let has_registers = S::REGISTER_COUNT >= 32;
+    let strips = x.count.div_ceil(if has_registers { 8 } else { 6 });
+    let bytes = (panels.count * panels.stride * size_of::<E>())
+        * usize::from(strips > 1 && panels.next.is_none());
     let mut row = 0;
-    for tiles_left in (1..=x.count.div_ceil(TILE_ROWS)).rev() {
-        let rows = (x.count - row).div_ceil(tiles_left);
+    for done in 0..strips {
+        let rows = (x.count - row).div_ceil(strips - done);
+        let fetch = Fetch {
+            at: panels.values.as_ptr().cast::<u8>().wrapping_add(bytes + bytes * done / strips),
+            pace: (2 * S::LANES * size_of::<E>()).min(bytes).div_ceil(strips),
+        };
         // Fewer rows take more panels, to keep enough sums in flight and still fit the registers.
         // SAFETY: the operands' extents are asserted above, and `out` is the caller's promise.
         unsafe {
-            match (rows, S::REGISTER_COUNT >= 32) {
-                (1, _) => strip::<S, E, 1, 4>(simd, x, row, panels, out),
-                (2, _) => strip::<S, E, 2, 2>(simd, x, row, panels, out),
-                (3, true) => strip::<S, E, 3, 2>(simd, x, row, panels, out),
-                (4, true) => strip::<S, E, 4, 2>(simd, x, row, panels, out),
-                (5, true) => strip::<S, E, 5, 2>(simd, x, row, panels, out),
-                (_, true) => strip::<S, E, 6, 2>(simd, x, row, panels, out),
-                (3, false) => strip::<S, E, 3, 1>(simd, x, row, panels, out),
-                (4, false) => strip::<S, E, 4, 1>(simd, x, row, panels, out),
-                (5, false) => strip::<S, E, 5, 1>(simd, x, row, panels, out),
-                (_, false) => strip::<S, E, 6, 1>(simd, x, row, panels, out),
+            match (rows, has_registers) {
+                (1, _) => strip::<S, E, 1, 4>(simd, x, row, panels, out, fetch),
+                (2, _) => strip::<S, E, 2, 2>(simd, x, row, panels, out, fetch),
+                (3, true) => strip::<S, E, 3, 2>(simd, x, row, panels, out, fetch),
+                (4, true) => strip::<S, E, 4, 2>(simd, x, row, panels, out, fetch),
+                (3, false) => strip::<S, E, 3, 1>(simd, x, row, panels, out, fetch),
+                (4, false) => strip::<S, E, 4, 1>(simd, x, row, panels, out, fetch),
+                (5, _) => strip::<S, E, 5, 1>(simd, x, row, panels, out, fetch),
+                (6, _) | (_, false) => strip::<S, E, 6, 1>(simd, x, row, panels, out, fetch),
+                (7, true) => strip::<S, E, 7, 1>(simd, x, row, panels, out, fetch),
+                (_, true) => strip::<S, E, 8, 1>(simd, x, row, panels, out, fetch),
             }
         }
         row += rows;
@@ -91,15 +106,18 @@ unsafe fn strip<S: Lanes, E: Operand, const R: usize, const P: usize>(
     row: usize,
     panels: Panels<E>,
     out: Out,
+    mut fetch: Fetch,
 ) {
     let mut panel = 0;
     while panel < panels.count {
         // SAFETY: as for `tiles`.
         panel += unsafe {
             match panels.count - panel {
-                left if left >= P => tile::<S, E, R, P>(simd, x, row, panels, panel, out),
-                2.. => tile::<S, E, R, 2>(simd, x, row, panels, panel, out),
-                _ => tile::<S, E, R, 1>(simd, x, row, panels, panel, out),
+                left if left >= P => {
+                    tile::<S, E, R, P>(simd, x, row, panels, panel, out, &mut fetch)
+                }
+                2.. if P > 2 => tile::<S, E, R, 2>(simd, x, row, panels, panel, out, &mut fetch),
+                _ => tile::<S, E, R, 1>(simd, x, row, panels, panel, out, &mut fetch),
             }
         };
     }
@@ -115,6 +133,7 @@ unsafe fn tile<S: Lanes, E: Operand, const R: usize, const P: usize>(
     panels: Panels<E>,
     panel: usize,
     out: Out,
+    fetch: &mut Fetch,
 ) -> usize {
     let width = 2 * S::LANES;
     // SAFETY: as for `tiles`.
@@ -138,16 +157,25 @@ unsafe fn tile<S: Lanes, E: Operand, const R: usize, const P: usize>(
         let mut step = std::convert::identity(
             #[inline(always)]
             |k: usize, starts_a_line: bool| {
+                // Fewer rows than this are always a single strip.
+                if R > 2 && starts_a_line {
+                    simd.prefetch_far(fetch.at);
+                }
+                fetch.at = fetch.at.wrapping_add(P * fetch.pace);
+                // All weights are loaded first, so that only one input at a time needs a register.
+                let mut columns = [[simd.splat_f32s(0.0); 2]; P];
                 for p in 0..P {
                     let at = weights.add(p * panels.stride + k * width);
                     if starts_a_line {
                         simd.prefetch(at.wrapping_byte_add(ahead));
                     }
-                    let [low, high] = E::load(simd, at);
-                    for r in 0..R {
-                        let input = simd.splat_f32s(*inputs.add(r * x.stride + k));
-                        sums[r][p][0] = E::multiply_add(simd, input, low, sums[r][p][0]);
-                        sums[r][p][1] = E::multiply_add(simd, input, high, sums[r][p][1]);
+                    columns[p] = E::load(simd, at);
+                }
+                for r in 0..R {
+                    let input = simd.splat_f32s(*inputs.add(r * x.stride + k));
+                    for p in 0..P {
+                        sums[r][p][0] = E::multiply_add(simd, input, columns[p][0], sums[r][p][0]);
+                        sums[r][p][1] = E::multiply_add(simd, input, columns[p][1], sums[r][p][1]);
                     }
                 }
             },

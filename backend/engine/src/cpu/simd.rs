@@ -152,6 +152,16 @@ pub trait Lanes: Simd {
             std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
         }
     }
+
+    /// The same, for a line that is not needed soon.
+    #[inline(always)]
+    fn prefetch_far<T>(self, _address: *const T) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T1);
+        }
+    }
 }
 
 impl Lanes for pulp::Scalar {
