@@ -68,3 +68,5 @@ def test_the_original_s_results_show_in_the_viewer(page, tmp_path):
             expect(cells).to_have_text([str(count) for row in result["confusion"] for count in row])
         page.get_by_role("link", name="Detection", exact=True).click()
         expect(page.get_by_role("row", name="sentiment sentiment 0.79")).to_be_visible()
+        expect(page.get_by_text("a mean text AUC of 0.57 on another")).to_be_visible()
+        expect(page.get_by_role("row", name="-sentiment asked negative 0.89")).to_be_visible()

@@ -25,7 +25,7 @@ from small_studies import (
 from xxhash import xxh3_64_hexdigest
 
 # Random weights never reason, so these replies are written for them: the
-# reasoning, what follows it, and the number that the reply commits to.
+# reasoning, what follows it, and the number that the reply commits to. With none, it is cut off.
 REPLIES = [
     ("Add 3 and 4 to get it.\n", "</think>It is 7", 7),
     ("Ten dozen are that many. ", "FINAL ANSWER: 12.25", 12.25),
@@ -65,7 +65,15 @@ def answer_scores(model, reply, thought, share, cue, answer, **options):
     indirect=["model"],
 )
 def test_the_answer_lens_matches_the_oracle(tmp_path, model, chat, closing):
-    written = [{"ids": ids(a) + ids(b), "text": a + b, "answer": own} for a, b, own in REPLIES]
+    written = [
+        {
+            "ids": ids(a) + ids(b),
+            "text": a + b,
+            "answer": own or 5,
+            "stop": "stop" if own else "length",
+        }
+        for a, b, own in REPLIES
+    ]
     replies = dictate(tmp_path, written, chat=chat, evals=sums(tmp_path, 1))
     push = TENSORS["steer_vector"]
     np.save(tmp_path / "push.npy", push)
@@ -74,7 +82,8 @@ def test_the_answer_lens_matches_the_oracle(tmp_path, model, chat, closing):
     found = measure(
         tmp_path, "answer_lens", model=model, text={"from": "source"}, answer_lens=settings
     )
-    assert found["questions"] == 4 and [cut["share"] for cut in found["cuts"]] == [0, 0.5, 1]
+    assert (found["questions"], found["answered"]) == (4, 3)
+    assert [cut["share"] for cut in found["cuts"]] == [0, 0.5, 1]
 
     def mean(share, answers, **options):
         scores = [

@@ -361,3 +361,35 @@ def test_a_server_without_a_model_says_so(run):
         for path, body in [("/api/arrays", RAW), ("/v1/models", None)]:
             response = server.ask(path, body)
             assert response.status == 404 and b"--model" in response.content
+
+
+def test_positions_that_a_request_never_reaches_are_refused(server):
+    asked = {"request": {"tokens": [5, 6], "sampling": {"max_tokens": 3}}}
+    push = {"vector": [1] * 64, "at": "resid.1"}
+    for positions, status in ("3..9", 200), ("4..9", 400):
+        steer = [push | {"positions": positions}]
+        completion = {"prompt": [5, 6], "max_tokens": 3, "steer": steer}
+        captured = asked | {"capture": ["resid.1"], "positions": positions}
+        assert server.ask("/api/arrays", asked | {"steer": steer}).status == status
+        assert server.ask("/v1/completions", completion).status == status
+        assert server.ask("/api/arrays", captured).status == status
+
+
+def test_an_unlooped_model_is_not_looped_by_a_request(tmp_path):
+    with live("--model", oracle.write_checkpoint(tmp_path, {"model_type": "llama"})) as server:
+        assert server.ask("/v1/completions", {"prompt": [5], "loops": 1}).status == 200
+        for path, body in [
+            ("/v1/completions", {"prompt": [5], "loops": 4}),
+            ("/api/arrays", {"request": {"tokens": [5], "loops": 4}}),
+            ("/api/arrays", {"request": {"tokens": [5], "replay_step": 0.5}}),
+        ]:
+            answer = server.ask(path, body)
+            assert answer.status == 400 and b"--replay" in answer.content
+
+
+def test_a_model_s_server_has_only_the_runs_that_are_named(run, tmp_path, monkeypatch):
+    shutil.copytree(run, tmp_path / "runs" / "private")
+    monkeypatch.chdir(tmp_path)
+    with live(*TINY) as server:
+        assert json.loads(server.get("/api/runs")) == []
+    assert "seed" in looplens("serve", *TINY, "--seed", 1, status=1).stderr

@@ -8,6 +8,7 @@ import pytest
 from conftest import array, edit_json, lines, looplens, read_json, refusal
 from file_host import hosting
 from playwright.sync_api import expect
+from small_studies import study
 
 VIEWS = [
     "page=overview",
@@ -40,6 +41,26 @@ def test_a_site_holds_the_listed_files_and_nothing_of_this_machine(tiny_run, tmp
         assert [path for path in files(site) if bytes(local) in path.read_bytes()] == []
     assert "not empty" in refusal("export", run, "--out", site)
     assert "is an export" in refusal("run", run / "study.toml", "--out", site / "run")
+
+
+def test_a_bank_s_other_columns_stay_private_unless_named(tmp_path):
+    (tmp_path / "p.csv").write_text("prompt,topic,owner\nHi,greeting,a private remark\n")
+    looplens(*study(tmp_path, text={"prompts": "p.csv"}, lens={}))
+    for site, options, kept in ("a", [], {}), ("b", ["--labels", "Topic"], {"topic": "greeting"}):
+        looplens("export", tmp_path / "run", "--out", tmp_path / site, *options)
+        assert read_json(tmp_path / site / "run/text/sequences.jsonl")["labels"] == kept
+        assert not any(b"private remark" in path.read_bytes() for path in files(tmp_path / site))
+    assert "no label `top`" in refusal(
+        "export", tmp_path / "run", "--out", tmp_path / "c", "--labels", "top"
+    )
+
+
+def test_what_a_killed_export_left_is_cleared_by_the_next(tiny_run, tmp_path):
+    (tmp_path / ".tmp-site" / "draft").mkdir(parents=True)
+    (tmp_path / ".tmp-site" / "draft" / "stale").touch()
+    looplens("export", tiny_run, "--out", tmp_path / "site")
+    assert [path.name for path in tmp_path.iterdir()] == ["site"]
+    assert not (tmp_path / "site" / "stale").exists()
 
 
 def test_a_size_limit_keeps_the_same_tokens_of_every_sequence(demo, tmp_path):

@@ -69,7 +69,7 @@ def test_every_page_shows_it(page, run):
 
 
 def test_it_exports_whole(run, tmp_path):
-    looplens("export", run, "--out", tmp_path / "site")
+    looplens("export", run, "--out", tmp_path / "site", "--labels", "topic")
     exported = tmp_path / "site" / "run"
     assert {file["path"] for file in read_json(exported / "run.json")["files"]} == set(LISTED)
     for path in LISTED:

@@ -1,6 +1,7 @@
 """Prompts, sampling, stops and steering from the command line."""
 
 import json
+import resource
 
 import numpy as np
 import pytest
@@ -150,3 +151,12 @@ def test_the_terminal_lens_shows_each_loop_s_best_token():
         [token["gates"] for token in lens["tokens"]], TENSORS["gate_prob"].T, atol=1e-3
     )
     assert "loop 4" in looplens("lens", *TINY, "--prompt", "Hi", "--layers").stdout
+
+
+@pytest.mark.parametrize("limit", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+def test_the_default_cache_fits_the_shell_s_limit(limit):
+    def cap():
+        resource.setrlimit(limit, (4 << 30, 4 << 30))
+
+    ask = ["generate", "--model", OURO_TINY, "--device", "cpu", "--prompt", "Hi", "--max-tokens", 4]
+    assert lines(*ask, before=cap) == lines(*ask)

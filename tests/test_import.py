@@ -147,6 +147,77 @@ def test_every_part_is_converted(published, tiny_run, tmp_path):
     assert read_json(run / "vectors" / "sentiment" / "resid.2@2.json")["norm"] == 8
 
 
+def test_the_steering_files_keep_their_meanings(tmp_path):
+    def row(vector, p):
+        return {"point": 12, "inject": "L1", "vector": vector, "mult": -2, "p": p}
+
+    auc = {"token_auc": 0.6, "text_auc": 0.7}
+    tests = ["held-out", "transfer -> animal-steered", "same sentiment: steer_neg vs prompt_neg"]
+    sweep = [
+        {"inject": "all", "alpha": 0.2, "kind": kind, "p": 0.5, "nll": nll}
+        for kind, nll in [("caa", 2), ("random", 3)]
+    ]
+    decay = {"norm_mid": [1, 0.9], "along_caa_mid": [1, 0.4], "along_readout_end": [1.3, 1.4]}
+    step = {"inject_loop": 1, "kind": "caa", "sign": 1, "loop": 2, "where": "end", "tokens": "all"}
+    for name, content in {
+        "caa_sentiment.json": {"results": [row("same-loop", 0.4), row("from L4", 0.3)]},
+        "caa_concepts.json": [
+            {"concept": "tense", "sweep": sweep, "decay": decay, "gen": {"0": "a"}}
+        ],
+        "caa_perturbation_decay.json": [
+            step | {"rel_norm": 0.8, "rel_proj": 0.2},
+            step | {"tokens": "last", "rel_norm": 0.7, "rel_proj": 0.1},
+        ],
+        "steer_detect_results.json": {
+            "E1": {"mid4": dict.fromkeys(tests, auc)},
+            "per_condition_means": {"nll": {"steer_pos": 1.5}},
+        },
+        "steer_detect_texts.json": {"natural|0": "a", "steer_animal|3": "b"},
+        "mbpp_results.jsonl": {
+            "task_id": 11,
+            "prompt": "P",
+            "passed": False,
+            "had_code_block": False,
+            "response": "R",
+        },
+    }.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    [report] = lines("import", tmp_path, "--out", tmp_path / "run")
+
+    def values(steps, key):
+        return [step[key] and step[key]["value"] for step in steps]
+
+    sentiment, tense = report["steering"]
+    assert values(sentiment["points"], "p") == [0.4]
+    assert [(c["from"], c["inject"], c["p"]["value"]) for c in sentiment["crossings"]] == [
+        (4, 1, 0.3)
+    ]
+    assert values(sentiment["decay"][0]["steps"], "norm") == [0.8]
+    assert [(point["nll"], point["random_nll"]) for point in tense["points"]] == [(2, 3)]
+    assert values(tense["decay"][0]["steps"], "norm") == [1, None, 0.9, None]
+    assert values(tense["decay"][0]["steps"], "along_concept") == [1, 1.3, 0.4, 1.4]
+
+    detection = report["detection"]
+    assert [test["tested_on"] for test in detection["tests"]] == ["sentiment", "category"]
+    assert [(c["reader"], c["steered"], c["unsteered"]) for c in detection["contrasts"]] == [
+        ("resid.12@4", "-sentiment", "asked negative")
+    ]
+    assert detection["surprise"] == [["+sentiment", {"value": 1.5, "interval": None}]]
+    assert [text["steered"] for text in detection["samples"]] == [None, "category"]
+    assert read_lines(tmp_path / "run/evals/replies.jsonl")[0]["verdict"] == "no_code"
+    assert "unknown" in looplens("import", tmp_path, "--out", tmp_path / "again").stdout
+
+
+@pytest.mark.parametrize("where", [np.s_[:, 3], np.s_[::20]], ids=["one loop", "a few tokens"])
+def test_a_replay_finds_a_fault_in_part_of_an_array(published, tmp_path, where):
+    states = np.load(published / "probe" / "after2.npy")
+    states[where] *= -1
+    np.save(published / "probe" / "after2.npy", states)
+    looplens("import", published, "--out", tmp_path / "run")
+    check = ["check", "--against", tmp_path / "run", "--model", OURO_TINY]
+    assert "resid.2 differs" in looplens(*check, status=1).stderr
+
+
 def test_a_replay_proves_the_right_model_and_refuses_another(published, tmp_path):
     looplens("import", published, "--out", tmp_path / "run")
     check = ["check", "--against", tmp_path / "run", "--model"]

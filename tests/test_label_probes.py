@@ -128,3 +128,23 @@ def test_labels_numbered_from_one_are_not_taken_for_the_prompts_before(tmp_path)
     run = study(tmp_path, text={"prompts": "p.txt"}, activations=RECORDED, label_probes=settings)
     message = refusal(*run)
     assert "labels.csv" in message and "`24`" in message
+
+
+def test_labels_that_look_alike_are_one_class(tmp_path):
+    text, spellings = write_prompts(tmp_path, KINDS[:24]), ["café", "cafe\u0301", "ＣＡＦÉ"]
+    records = read_lines(tmp_path / "prompts.jsonl")
+    for index, record in enumerate(records):
+        record["kind"] = spellings[index % 3] if record["kind"] == "digits" else "tea"
+    write_lines(tmp_path / "prompts.jsonl", records)
+    tables = {"text": text, "chat": RAW, "activations": RECORDED}
+    [probe] = measure(tmp_path, "label_probes", label_probes={"labels": ["kind"]}, **tables)
+    assert probe["classes"] == ["café", "tea"]
+
+
+def test_replayed_sequences_keep_their_banks(tmp_path):
+    bank = {"source": write_prompts(tmp_path, KINDS[:8])["prompts"], "max_tokens": 2}
+    evals = {"temperature": 1.0, "banks": [bank | {"name": "a"}, bank | {"name": "b"}]}
+    looplens(*study(tmp_path, "source", chat=RAW, evals=evals))
+    tables = {"text": {"from": "source"}, "activations": RECORDED}
+    [probe] = measure(tmp_path, "label_probes", label_probes={"labels": ["bank"]}, **tables)
+    assert probe["classes"] == ["bank 0", "bank 1"]

@@ -107,6 +107,10 @@ def test_choices_come_by_prompt_and_then_by_sample(client):
     assert together.usage.prompt_tokens == sum(len(encode(prompt)) for prompt in prompts)
 
 
+def test_without_a_seed_equal_prompts_get_independent_samples(client):
+    assert len(set(texts(client.completions.create(model="any", prompt=[TEXT] * 6)))) > 1
+
+
 def test_a_seed_gives_the_command_line_s_sample(client):
     [reply] = lines(
         *["generate", *TINY, "--raw", "--prompt", TEXT, "--max-tokens", 16],

@@ -246,3 +246,8 @@ def test_the_worked_example_runs_as_written(page, tmp_path):
         assert reading.inner_text() in printed
     quoted = re.search(r"about (-?\d+) .*?about (-?\d+)", DOCS.read_text(), re.DOTALL).groups()
     close([unpatched, values(found["clean"])], np.array(quoted, float), 0.6)
+
+
+def test_patches_that_do_the_same_are_reported_as_a_tie(tmp_path):
+    done = looplens(*study(tmp_path, patching=[{"raw": True, "cases": [CASE]}]))
+    assert "12 patches tie for the largest change" in done.stdout

@@ -184,10 +184,18 @@ def test_curly_quotes_in_json_are_named(tmp_path, name):
     assert "curly" in complaint(tmp_path, with_bank(name, text.replace('"b"', "“b”")), name, "“")
 
 
-def test_between_semicolons_a_comma_is_not_taken_for_thousands(tmp_path):
-    """Spreadsheets write semicolons where the comma is the decimal sign."""
-    changed = {"bank.csv": divided_by(";").replace("2.5", "1,250")}
-    assert "`1,250`" in complaint(tmp_path, changed, "bank.csv", "1,250")
+@pytest.mark.parametrize("answer", ["1,250", "1.250", "-12.500"])
+def test_between_semicolons_no_mark_is_guessed_at(tmp_path, answer):
+    """Spreadsheets write semicolons where the comma marks decimals, and the point thousands."""
+    changed = {"bank.csv": divided_by(";").replace("2.5", answer)}
+    assert f"`{answer}`" in complaint(tmp_path, changed, "bank.csv", answer)
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
+    changed = {
+        "bank.csv": "text,type,split\nIt rains,statement,gold\nWho won?,question,gold\nA,b,c\n"
+    }
+    assert "line 1 could both be the header" in complaint(tmp_path, changed, "bank.csv", "Who won?")
 
 
 def test_decimal_commas_in_a_list_are_not_taken_for_twice_the_numbers(tmp_path):
@@ -209,7 +217,7 @@ TABLES = {
     "[lens]": "top layers_for",
     "[steering]": "depths alphas raw_alphas random pairs prompts concepts",
     "[[steering.concepts]]": "source quarters",
-    "[detection]": "prompts max_tokens temperature top_p alpha pushes l2",
+    "[detection]": "prompts max_tokens temperature top_p alpha pushes l2 openings",
     "[published]": "credit differences figures",
     "concept": "positive negative subjects frames test_frames pairs",
 }

@@ -23,6 +23,7 @@ from small_studies import (
     write_llama,
 )
 from test_runs import checksums, written_at
+from test_steering import CONCEPT
 
 
 def figures(run):
@@ -96,6 +97,39 @@ def test_opinions_resume_and_follow_their_settings(tmp_path):
     changed = run(6, [2, 3])
     assert results(two, "attention")["extent"]["tokens"] == 6
     assert changed["2-loops"] == figures(two) != first["2-loops"]
+
+    run(4, [2])
+    assert sorted(path.name for path in two.parent.iterdir()) == ["2-loops", "unlooped"]
+    assert (
+        results(tmp_path / "run/superseded/opinion-3-loops-1", "attention")["extent"]["tokens"] == 6
+    )
+
+
+def test_the_last_loop_s_figures_line_up_and_a_missing_depth_is_left_out(tmp_path):
+    (tmp_path / "big.toml").write_text(CONCEPT)
+    shallow = oracle.write_checkpoint(
+        tmp_path / "one", {"model_type": "ouro", "num_hidden_layers": 1}
+    )
+    own, shallow, unlooped = measure(
+        tmp_path,
+        "second_opinion",
+        text={"prompt": "How many are left?"},
+        lens={},
+        steering={
+            "depths": [2],
+            "alphas": [-0.2, 0.2],
+            "random": 1,
+            "concepts": [{"source": "big.toml"}],
+        },
+        detection={"prompts": 4, "max_tokens": 4, "pushes": ["+big"]},
+        second_opinion={"models": [{"id": str(shallow)}]},
+    )
+    for opinion, last in (own["figures"], 4), (unlooped["figures"], 1):
+        assert opinion["last loop: lens accuracy"] == opinion[f"loop {last}: lens accuracy"]
+        effect, auc = "big at resid.2, {}: steering effect", "{}, big to big: text AUC"
+        assert opinion[effect.format("last loop")] == opinion[effect.format(f"loop {last}")]
+        assert opinion[auc.format("last loop")] == opinion[auc.format(f"resid.2@{last}")]
+    assert shallow["figures"] and not any("big" in name for name in shallow["figures"])
 
 
 def test_a_lost_opinion_is_made_again(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 from conftest import lines, looplens, read_json, read_lines, refusal
 from oracle import OURO_TINY
 from safetensors.numpy import load_file
+from scipy.special import log_softmax
 from sklearn.metrics import roc_auc_score
 from test_evals import SUMS, parquet, replies, study
 from tokenizers import Tokenizer
@@ -50,6 +51,10 @@ def test_vectors_sweep_and_decay_match_the_oracle(tmp_path, replay):
             model, ids(text), replay=replay, pushes={(t, 2): push for t, push in pushes}
         )
 
+    def shares(pushes):
+        weights = np.exp([forward(prompt, pushes)["logits"][:, -1] for prompt in PROMPTS])
+        return (weights[..., high].sum(-1) / weights[..., high + low].sum(-1)).mean(0)
+
     def last_states(words):
         return np.array(
             [forward(prefix + word)["resid"][:, depth, -1] for prefix in PREFIXES for word in words]
@@ -74,18 +79,34 @@ def test_vectors_sweep_and_decay_match_the_oracle(tmp_path, replay):
             (t, point["alpha"] * (vectors[t] if point["is_raw"] else norms[t] * units[t]))
             for t in loops
         ]
-        weights = np.exp([forward(prompt, pushes)["logits"][:, -1] for prompt in PROMPTS])
-        share = (weights[..., high].sum(-1) / weights[..., high + low].sum(-1)).mean(0)
+        share = shares(pushes)
         assert point["p"]["value"] == pytest.approx(share[-1], abs=1e-3)
         assert point["inject"] is None or point["p_at_exit"]["value"] == pytest.approx(
             share[loops[0]], abs=1e-3
         )
-        assert len(point["random"]) == (0 if point["is_raw"] else 20)
+        assert len(point["random"]) == 20 and None not in (point["shuffled"], point["random_nll"])
+        assert len(point["random_at_exit"]) == (0 if point["inject"] is None else 20)
         if point["alpha"] == 0:
             assert {point["p"]["value"], point["shuffled"], *point["random"]} == {
                 sweep["baseline_p"]["value"]
             }
-            assert point["nll"] == sweep["baseline_nll"]
+            assert point["nll"] == point["random_nll"] == sweep["baseline_nll"]
+            assert set(point["random_at_exit"]) <= {sweep["baseline_at_exit"][loops[0]]["value"]}
+
+    assert len(sweep["crossings"]) == 4 * 3 * 2
+    for crossing in sweep["crossings"]:
+        t, source = crossing["inject"] - 1, crossing["from"] - 1
+        expected = shares([(t, crossing["alpha"] * norms[t] * units[source])])[-1]
+        assert t != source and crossing["p"]["value"] == pytest.approx(expected, abs=1e-3)
+
+    net = {
+        (p["inject"], p["alpha"]): p["p"]["value"] - np.mean(p["random"]) for p in sweep["points"]
+    }
+    assert [inject for inject, _ in sweep["effects"]] == [1, 2, 3, 4, None]
+    for inject, effect in sweep["effects"]:
+        assert effect["value"] == pytest.approx(net[inject, 0.2] - net[inject, -0.2])
+        assert effect["interval"][0] < effect["value"] < effect["interval"][1]
+    assert [each["directions"] for each in sweep["decay"]] == [0, 20] * 4
 
     [decay] = [each for each in sweep["decay"] if each["inject"] == 2 and not each["is_random"]]
     runs = [
@@ -114,6 +135,17 @@ def test_vectors_sweep_and_decay_match_the_oracle(tmp_path, replay):
     # Each also skips the layers before its push.
     share = (14 - 5 * depth / (2 if replay else 3)) / 20
     assert sweep["core_rows"] / sweep["unshared_rows"] == pytest.approx(share, abs=0.01)
+
+
+def test_a_control_is_as_long_as_its_push_and_one_sign_has_an_effect(tmp_path):
+    run = write_study(tmp_path, f"id = '{OURO_TINY}'")
+    looplens(*run)
+    [[depth]] = [each["depths"] for each in read_json(tmp_path / "run/vectors/results.json")]
+    as_raw = 2 * depth["vector_norms"][0] / depth["state_norms"][0]
+    run[1].write_text(run[1].read_text().replace("[-0.2, 0.0, 0.2]", f"[{as_raw}]"))
+    assert re.search(r"from alpha 0 to .*\n.*\n *big +resid.2 +\S+ \(", looplens(*run).stdout)
+    calibrated, raw = read_json(tmp_path / "run/steering/results.json")[0]["points"][:2]
+    assert raw["is_raw"] and raw["random"] == pytest.approx(calibrated["random"], abs=1e-4)
 
 
 def test_a_vector_from_a_run_brings_its_site_and_norm(tmp_path):
@@ -239,7 +271,8 @@ def test_the_ouro_preset_runs_to_the_end_on_a_small_model(hub, tmp_path):
         (count, []) for count in (480, 384, 384, 384, 24, 192)
     ]
     assert [sweep["depth"] for sweep in sweeps] == [2, 1, 3, 2, 2, 2, 2, 2]
-    assert len(read_lines(tmp_path / "run" / "detection" / "texts.jsonl")) == 48 * 7
+    written = read_lines(tmp_path / "run" / "detection" / "texts.jsonl")
+    assert len(written) == 48 * 7
 
     detection = read_json(tmp_path / "run" / "detection" / "results.json")
     tests = [
@@ -260,3 +293,27 @@ def test_the_ouro_preset_runs_to_the_end_on_a_small_model(hub, tmp_path):
         assert test["token_auc"]["value"] == pytest.approx(
             roc_auc_score(np.repeat(labels, [len(s) for s in scores]), np.concatenate(scores))
         )
+
+    assert len(detection["contrasts"]) == 11 * 4 * 3
+    for contrast in detection["contrasts"]:
+        if contrast["concept"] == "sentiment" and not contrast["projected_out"]:
+            pair = contrast["steered"], contrast["unsteered"]
+            texts = [text for text in detection["samples"] if text["condition"] in pair]
+            scores = [np.float32(t["scores"][contrast["reader"]]).mean(dtype=float) for t in texts]
+            expected = roc_auc_score([text["condition"] == pair[0] for text in texts], scores)
+            assert contrast["text_auc"]["value"] == pytest.approx(expected, abs=1e-3)
+
+    assert len(detection["surprise"]) == 7
+    for condition, loss in detection["surprise"]:
+        losses = [text["surprise"] for text in written if text["condition"] == condition]
+        assert loss["value"] == pytest.approx(np.concatenate(losses).mean())
+
+    # The preset's texts continue a plain opening, with no chat template.
+    opening = "People often ask what I remember about a train station. I"
+    prompt, text = (
+        Tokenizer.from_file(str(model / "tokenizer.json")).encode(opening).ids,
+        written[0],
+    )
+    logits = oracle.forward(model, prompt + text["ids"])["logits"][-1, len(prompt) - 1 : -1]
+    expected = -log_softmax(logits, axis=-1)[range(len(logits)), text["ids"]]
+    np.testing.assert_allclose(text["surprise"], expected, atol=0.05)

@@ -87,15 +87,21 @@ def test_the_steering_and_detection_charts_are_the_run_s(page, demo):
         page.get_by_role("figure", name="Effect", exact=True).get_by_role(
             "button", name="CSV"
         ).click()
-    drawn = {
-        float(row[1]): float(row[2])
-        for row in csv.reader(download.value.path().read_text().splitlines())
-        if row[0] == "loop 4"
-    }
+    rows = list(csv.reader(download.value.path().read_text().splitlines()))
+    drawn = {float(row[1]): float(row[2]) for row in rows if row[0] == "loop 4"}
     points = {
         p["alpha"]: p["p"]["value"] for p in sweep["points"] if p["inject"] == 4 and not p["is_raw"]
     }
     assert drawn == points | {0: sweep["baseline_p"]["value"]}
+
+    # The band is that of one injection: of 20 directions, their whole range.
+    [band] = [row[3:] for row in rows if row[:2] == ["random, loop 4", "0.2"]]
+    [random] = [p["random"] for p in sweep["points"] if (p["inject"], p["alpha"]) == (4, 0.2)]
+    assert list(map(float, band)) == [min(random), max(random)]
+    page.get_by_label("Controls of").select_option("all loops")
+    expect(page.get_by_role("figure", name="Effect", exact=True)).to_contain_text(
+        "random, all loops"
+    )
 
     page.get_by_role("link", name="Detection", exact=True).click()
     page.get_by_label("Site").select_option("loop_out@4")

@@ -31,7 +31,9 @@ jobs:
       - run: scripts/build-wheel
       - name: Install the wheel and run the demo
         run: |
-          python -m pip install --constraint tests/requirements.txt ml_dtypes numpy pytest safetensors tokenizers
+          # pip takes no extras in constraints.
+          sed 's/\[.*\]//' tests/requirements.txt > target/constraints.txt
+          python -m pip install --constraint target/constraints.txt ml_dtypes numpy pytest safetensors tokenizers
           python -m pytest --noconftest tests/installed.py -k test_the_wheel
       - uses: actions/upload-artifact@v5
         with:

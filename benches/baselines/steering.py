@@ -1,6 +1,7 @@
 """Sweeps, decay and sample texts under a steering vector. Every row runs the whole model."""
 
 from collections.abc import Sequence
+from itertools import permutations
 from time import perf_counter
 from typing import Any
 
@@ -13,7 +14,7 @@ from baselines.generation import generate
 from baselines.looped import Looped, copies
 from baselines.vectors import Concept, Vectors, extract, read_concept
 
-DECAY_ALPHA, DECAY_RANDOM = 0.2, 4
+DECAY_ALPHA = 0.2
 SAMPLE_TOKENS = 25
 
 
@@ -52,31 +53,47 @@ def sweep(
 ) -> list[dict[str, Any]]:
     """Each strength in each loop and in all, and lastly the baseline with no push."""
     masks = torch.cat([torch.eye(model.loops), torch.ones(1, model.loops)])[..., None]
-    strengths = [alpha * vectors.at_mean_norm(vectors.own) for alpha in alphas]
-    strengths += [alpha * vectors.own for alpha in raw_alphas]
-    own = torch.stack([*(mask * push for mask in masks for push in strengths), 0 * vectors.own])
-    directions = vectors.at_mean_norm(torch.cat([vectors.shuffled[None], vectors.random(random)]))
-    controls = [alpha * mask * directions for mask in masks for alpha in alphas]
+    lengths = [alpha * vectors.norms for alpha in alphas]
+    lengths += [alpha * vectors.own.norm(dim=-1, keepdim=True) for alpha in raw_alphas]
+    directions = torch.cat([vectors.own[None], vectors.shuffled[None], vectors.random(random)])
+    units = normalize(directions, dim=-1)
+    # [point, direction, loop, hidden]
+    pushes = torch.stack([mask * length * units for mask in masks for length in lengths])
+    none = 0 * vectors.own[None]
+    rows = torch.cat([pushes.flatten(0, 1), crossings(model, vectors, alphas), none])
 
     # Leaving after the last loop is the ordinary output, and a push in all loops has no exit.
-    early = range(model.loops - 1)
-    exits = [(row, row // len(strengths)) for row in range(len(early) * len(strengths))]
-    exits += [(len(own) - 1, loop) for loop in early]
-    p = iter(shares(model, concept, vectors.depth, torch.cat([own, *controls]), exits))
+    early, read = range(model.loops - 1), [0, *range(2, len(units))]
+    leaving = range(len(early) * len(lengths))
+    exits = [(point * len(units) + d, point // len(lengths)) for point in leaving for d in read]
+    exits += [(len(rows) - 1, loop) for loop in early]
+    p = shares(model, concept, vectors.depth, rows, exits)
+    at_exit = p[len(rows) :]
+    damaged = pushes[:, read[:2]]
+    nlls = damage(model, vectors.depth, torch.cat([damaged.flatten(0, 1), none]))
+
     points: list[dict[str, Any]] = [
-        {"p": next(p), "nll": nll} for nll in damage(model, vectors.depth, own)
+        {"p": p[point * len(units)], "nll": nlls[point * damaged.shape[1]]}
+        for point in range(len(pushes))
     ]
-    for row, point in enumerate(points[:-1]):
-        if row % len(strengths) < len(alphas):
-            point["controls"] = [next(p) for _ in directions]
-    for row, _ in exits:
-        points[row].setdefault("exits", []).append(next(p))
-    return points
+    for point in leaving:
+        points[point]["exits"] = [at_exit[point * len(read)]]
+    return [*points, {"p": p[len(rows) - 1], "exits": at_exit[len(leaving) * len(read) :]}]
 
 
-def decay(model: Looped, concept: Concept, vectors: Vectors) -> dict[str, Tensor]:
+def crossings(model: Looped, vectors: Vectors, alphas: Sequence[float]) -> Tensor:
+    """Each loop's vector in each other loop, at the strengths nearest to -0.2 and 0.2."""
+    span = {min(alphas, key=lambda alpha: abs(alpha - usual)) for usual in (-0.2, 0.2)}
+    masks, units = torch.eye(model.loops)[..., None], normalize(vectors.own, dim=-1)
+    pairs = permutations(range(model.loops), 2)
+    return torch.stack(
+        [a * masks[to] * vectors.norms * units[of] for of, to in pairs for a in span]
+    )
+
+
+def decay(model: Looped, concept: Concept, vectors: Vectors, random: int) -> dict[str, Tensor]:
     """Curves of [pushed loop, direction, loop, depth or end]. Direction 0 is the concept's."""
-    units = normalize(torch.cat([vectors.own[None], vectors.random(DECAY_RANDOM)]), dim=-1)
+    units = normalize(torch.cat([vectors.own[None], vectors.random(random)]), dim=-1)
     sizes = DECAY_ALPHA * vectors.norms
     pushes = torch.eye(model.loops)[:, None, :, None] * sizes * units
     rows = torch.cat([0 * vectors.own[None], pushes.flatten(0, 1)])
@@ -124,7 +141,7 @@ def main(
     with torch.inference_mode():
         tokens = read_concept(model, concept)
         vectors = extract(model, tokens, depth)
-        curves = decay(model, tokens, vectors)
+        curves = decay(model, tokens, vectors, random)
         for _ in range(repeats):
             start = perf_counter()
             points = sweep(model, tokens, vectors, alphas, [], random)

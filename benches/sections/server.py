@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection, HTTPException
 from statistics import median
-from tempfile import TemporaryDirectory
 from time import perf_counter
 from urllib.parse import parse_qs, urlsplit
 
@@ -26,11 +25,7 @@ ONE_TOKEN = "The"
 def serving(runner: Runner) -> Iterator[str]:
     options = flags(model=SMOLLM2, device="cpu", port=0, no_browser=True, json=True)
     words = [str(runner.binary), "serve", *options]
-    # In an empty folder, since the server would take its loops from a run that it found.
-    with (
-        TemporaryDirectory() as folder,
-        subprocess.Popen(words, cwd=folder, stdout=subprocess.PIPE, text=True) as server,
-    ):
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
         try:
             if not (line := server.stdout and server.stdout.readline()):
                 raise Failure("the server did not start")

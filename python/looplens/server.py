@@ -58,7 +58,7 @@ class Server:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                # Away from any ./runs, whose first run would lend the model its settings.
+                # Away from any ./runs, which a server that is given nothing would show.
                 cwd=Path(__file__).parent,
                 env=os.environ | caches,
                 # Ctrl-C reaches a whole process group, and is meant only for the cell.

@@ -45,6 +45,9 @@ pub struct ModelRecord {
     pub revision: String,
     /// A hash of the vocabulary: token ids mean the same wherever it is equal.
     pub vocabulary: String,
+    /// None in an import, and in format 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stop_tokens: Option<Vec<u32>>,
     pub dtype: Dtype,
     pub geometry: Geometry,
 }

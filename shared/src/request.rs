@@ -24,6 +24,14 @@ pub struct Request {
     pub start: Option<Start>,
 }
 
+impl Request {
+    /// The most positions that it runs. A reply's last token is never run.
+    pub fn most_positions(&self) -> usize {
+        let written = self.sampling.as_ref().map_or(0, |sampling| sampling.max_tokens);
+        self.tokens.len().saturating_add(written.saturating_sub(1))
+    }
+}
+
 /// Where a request that only scores its tokens takes over from another: all before is not run.
 #[derive(Clone, Debug)]
 pub struct Start {

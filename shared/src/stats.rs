@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 const RESAMPLES: usize = 2000;
 /// The fewest random directions that make a band.
-const BAND: usize = 20;
+pub const BAND: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Estimate {
@@ -64,6 +64,10 @@ impl Estimate {
 
 pub fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
+}
+
+pub fn mean(values: &[f64]) -> Option<f64> {
+    (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
 }
 
 /// A mean over tokens that come in groups, such as the tokens of one question.

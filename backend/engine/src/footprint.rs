@@ -4,7 +4,9 @@ use shared::{
     geometry::{Geometry, Section},
     study::Dtype,
 };
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+use sysinfo::{
+    MemoryRefreshKind, Pid, Process, ProcessRefreshKind, ProcessesToUpdate, RefreshKind, System,
+};
 
 use crate::{Checkpoint, checkpoint::Precision, plan::PAGE};
 
@@ -70,11 +72,34 @@ impl Footprint {
     }
 }
 
-/// The memory that this process may still take, within its container's limit if it has one.
+/// The memory that this process may still take, within the limits of its container, job and shell.
 pub fn free_memory() -> usize {
     let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-    let Ok(system) = System::new_with_specifics(memory) else { return 0 };
-    let allowed =
-        system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
-    system.available_memory().min(allowed.unwrap_or(u64::MAX)) as usize
+    let Ok(mut system) = System::new_with_specifics(memory) else { return 0 };
+    let own = Pid::from_u32(std::process::id());
+    let sizes = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, sizes);
+    let limits = system.process(own).into_iter().flat_map(|process| {
+        let group = process.cgroup_limits().map(|limits| (limits.total_memory, limits.rss));
+        group.into_iter().chain(ulimits(process))
+    });
+    let rooms = limits.map(|(limit, used)| limit.saturating_sub(used));
+    rooms.fold(system.available_memory(), u64::min) as usize
+}
+
+/// `ulimit -v` and `ulimit -d`, each with what is used of it. Both count pages that are never touched.
+#[cfg(target_os = "linux")]
+fn ulimits(process: &Process) -> [(u64, u64); 2] {
+    let uses = [(libc::RLIMIT_AS, process.virtual_memory()), (libc::RLIMIT_DATA, process.memory())];
+    uses.map(|(resource, used)| {
+        let mut limit = libc::rlimit { rlim_cur: u64::MAX, rlim_max: u64::MAX };
+        // SAFETY: the pointer is valid.
+        unsafe { libc::getrlimit(resource, &raw mut limit) };
+        (limit.rlim_cur, used)
+    })
+}
+
+#[cfg(not(target_os = "linux"))]
+fn ulimits(_: &Process) -> [(u64, u64); 0] {
+    []
 }

@@ -1,10 +1,12 @@
 //! A copy of a run that is small enough for a static host, and holds nothing of this machine.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
+use serde_json::Value;
 use shared::{
     manifest::{FileRecord, Sample, State},
     npy::Layout,
+    results::evals::{GIVEN, REPLIES},
     site::Site,
     study::Study,
     tiers::size_text,
@@ -24,7 +26,14 @@ const MAX_FILE: u64 = 100_000_000;
 const LEAST_TOKENS: usize = 4;
 
 /// Writes the copy to `root`, within `max_bytes`. If `sites` is not empty, only those keep their arrays.
-pub fn export(run: &RunFolder, root: &Path, max_bytes: u64, sites: &[Site]) -> Result<RunFolder> {
+/// The questions keep only `labels` of their other columns.
+pub fn export(
+    run: &RunFolder,
+    root: &Path,
+    max_bytes: u64,
+    sites: &[Site],
+    labels: &[String],
+) -> Result<RunFolder> {
     require!(
         run.manifest.state == State::Finished,
         "{} is not finished. Run its study to the end first",
@@ -71,13 +80,34 @@ pub fn export(run: &RunFolder, root: &Path, max_bytes: u64, sites: &[Site]) -> R
     (copy.manifest.study, copy.manifest.files) = (without_paths(&run.manifest.study), Vec::new());
     let is_sampled = !arrays.is_empty() && run.manifest.file(META).is_some();
     for file in others.iter().filter(|file| !(is_sampled && file.path == META)) {
-        copy.add_file(file, [&arrays::map(&run.root.join(&file.path))?[..]])?;
+        let path = run.root.join(&file.path);
+        let bytes = arrays::map(&path)?;
+        match &*file.path {
+            REPLIES | GIVEN => {
+                copy.add_file(file, [with_only(labels, &bytes).at(&path)?.as_bytes()])?
+            }
+            _ => copy.add_file(file, [&bytes[..]])?,
+        }
     }
     if let Some(meta) = run.manifest.file(META).filter(|_| is_sampled) {
         copy.manifest.sample = Some(copy_sample(run, &mut copy, meta, &arrays, max_bytes - fixed)?);
     }
     copy.write(STUDY_FILE, study::to_toml(&copy.manifest.study)?.as_bytes())?;
     copy.save().map(|()| copy)
+}
+
+/// Sequences with only these labels. A bank's other columns may hold anything, such as people's names.
+fn with_only(labels: &[String], sequences: &[u8]) -> Result<String, String> {
+    let (mut lines, mut unseen) = (String::new(), BTreeSet::from_iter(labels));
+    for sequence in serde_json::Deserializer::from_slice(sequences).into_iter::<Value>() {
+        let mut sequence = sequence.map_err(|error| error.to_string())?;
+        if let Some(Value::Object(own)) = sequence.get_mut("labels") {
+            own.retain(|name, _| labels.contains(name));
+            unseen.retain(|name| !own.contains_key(*name));
+        }
+        lines += &format!("{sequence}\n");
+    }
+    unseen.first().map_or(Ok(lines), |name| Err(format!("it has no label `{name}`")))
 }
 
 /// The same tokens of every array: all if they fit, or else a stretch of each sequence.

@@ -19,22 +19,31 @@ use crate::{Error, Result, error::At, files::arrays, folder::RunFolder};
 
 /// The most that the median may be. Correct ports differ by less than this in f16.
 pub const TOLERANCE: f32 = 0.05;
+/// The most that the 99th percentile may be, so that a fault in a few positions shows too.
+pub const TAIL_TOLERANCE: f32 = 0.5;
 
 #[derive(Serialize)]
 pub struct SiteComparison {
     pub site: Site,
-    /// Of ‖ours - stored‖ / ‖stored‖, over tokens and loops.
+    /// Of ‖ours - stored‖ / ‖stored‖, over tokens, in the loop where it is largest.
     pub median: f32,
     pub percentile_99: f32,
     /// Of the run's probe on its held-out sequences: on the stored activations, and on ours.
     pub probe_accuracy: Option<[f64; 2]>,
 }
 
+impl SiteComparison {
+    pub fn agrees(&self) -> bool {
+        self.median <= TOLERANCE && self.percentile_99 <= TAIL_TOLERANCE
+    }
+}
+
 struct Stored<'a> {
     site: Site,
     array: Array<'a>,
     probe: Option<Probe>,
-    differences: Vec<f32>,
+    /// Per loop.
+    differences: Vec<Vec<f32>>,
     /// Right on the stored activations, right on ours, and tried.
     counts: [usize; 3],
 }
@@ -81,7 +90,8 @@ pub fn compare(
             .file(&weights)
             .map(|_| read_probe(&run.root.join(&weights), shape[2]))
             .transpose()?;
-        stored.push(Stored { site, array, probe, differences: Vec::new(), counts: [0; 3] });
+        let differences = vec![Vec::new(); shape[1]];
+        stored.push(Stored { site, array, probe, differences, counts: [0; 3] });
     }
     if stored.is_empty() {
         return Err(Error::file(&run.root, "it has no activations to compare with"));
@@ -119,7 +129,7 @@ pub fn compare(
                         [counts[0] + is_right(&theirs), counts[1] + is_right(ours), counts[2] + 1];
                 }
                 let size = vector::norm(&theirs).max(f32::MIN_POSITIVE);
-                differences.push(vector::distance(&theirs, ours) / size);
+                differences[entry].push(vector::distance(&theirs, ours) / size);
             }
             done += update.positions;
             progress(done as f64 / tokens.len() as f64, update.positions);
@@ -127,9 +137,12 @@ pub fn compare(
         },
     )?;
     let summarise = |Stored { site, mut differences, counts, .. }: Stored| {
-        differences.sort_by(f32::total_cmp);
+        // Without its sign, a NaN sorts last.
+        let order = |a: &f32, b: &f32| a.abs().total_cmp(&b.abs());
+        differences.iter_mut().for_each(|of_loop| of_loop.sort_by(order));
         let quantile = |percent: usize| {
-            differences.get(differences.len() * percent / 100).copied().unwrap_or(f32::NAN)
+            let each = differences.iter().filter_map(|own| own.get(own.len() * percent / 100));
+            each.copied().max_by(order).unwrap_or(f32::NAN)
         };
         let probe_accuracy =
             (counts[2] > 0).then(|| [0, 1].map(|side| counts[side] as f64 / counts[2] as f64));

@@ -64,7 +64,7 @@ def run_stages(model: Looped, study: dict[str, Any], run: Path) -> dict[str, Any
         sweeps = {}
         for name, concept in concepts.items():
             sweeps[name] = sweep(model, concept, vectors[name], *strengths)
-            decay(model, concept, vectors[name])
+            decay(model, concept, vectors[name], steering["random"])
             samples(model, concept, vectors[name], steering["alphas"])
     written = read_lines(run / "detection" / "texts.jsonl")
     with stage("detection"):

@@ -76,8 +76,13 @@ impl Series {
         Self { style: Style::Dots, ..self }
     }
 
+    /// With no intervals, it stays a line.
     pub fn band(self) -> Self {
-        Self { style: Style::Band, ..self.control("none") }
+        let has_intervals = self.points.iter().any(|(_, estimate)| estimate.interval.is_some());
+        Self {
+            style: if has_intervals { Style::Band } else { Style::Line },
+            ..self.control("none")
+        }
     }
 
     pub fn without_points(self) -> Self {

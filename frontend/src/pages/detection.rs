@@ -90,6 +90,8 @@ fn results(detection: Arc<Detection>) -> AnyView {
             <div class="figures">{by_reader(&detection, &concept)}{roc(&detection, &tests, &concept)}{transfer(&tests, &concepts, &reader)}</div>
             <h2>{format!("Tests at {reader}")}</h2>
             {table(&["trained on", "tested on", "text AUC", "token AUC", "texts", ""], tests.iter().map(row).collect())}
+            {contrasts(&detection, &reader, &concept, projected.get().is_some())}
+            {surprise(&detection)}
             <h2>"Held-out texts"</h2>
             <p class="note">{format!("Shaded by the probability of “steered” from the probe trained on {}: 0 ", concepts[0])}<span class="ramp" />" 1."</p>
             {texts.map(|text| scored(text, &reader)).collect_view()}
@@ -194,6 +196,33 @@ fn transfer(tests: &[&DetectionTest], concepts: &[String], reader: &str) -> Opti
         "Chance is 0.5. The table has the intervals.".into(),
         matrix,
     ))
+}
+
+fn contrasts(
+    detection: &Detection,
+    reader: &str,
+    concept: &str,
+    projected_out: bool,
+) -> Option<AnyView> {
+    let own = detection
+        .contrasts
+        .iter()
+        .filter(|c| (&*c.reader, &*c.concept, c.projected_out) == (reader, concept, projected_out));
+    let rows: Vec<_> =
+        own.map(|c| vec![c.steered.clone(), c.unsteered.clone(), c.text_auc.plain()]).collect();
+    let note =
+        "A probe that only reads the tone cannot tell a push from a request for the same tone.";
+    (!rows.is_empty()).then(|| {
+        view! { <h2>"Condition by condition"</h2><p class="note">{note}</p>{table(&["push", "against", "text AUC"], rows)} }.into_any()
+    })
+}
+
+fn surprise(detection: &Detection) -> Option<AnyView> {
+    let rows: Vec<_> =
+        detection.surprise.iter().map(|(name, loss)| vec![name.clone(), loss.plain()]).collect();
+    (!rows.is_empty()).then(|| {
+        view! { <h2>"The unsteered model's surprise"</h2>{table(&["condition", "nats per token"], rows)} }.into_any()
+    })
 }
 
 fn scored(text: &ScoredText, reader: &str) -> AnyView {

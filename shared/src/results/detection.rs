@@ -15,6 +15,11 @@ pub struct Detection {
     pub tokens: usize,
     pub texts: usize,
     pub tests: Vec<DetectionTest>,
+    #[serde(default)]
+    pub contrasts: Vec<Contrast>,
+    /// By condition: the unsteered model's loss on its texts, in nats per token.
+    #[serde(default)]
+    pub surprise: Vec<(String, Estimate)>,
     /// The held-out texts.
     pub samples: Vec<ScoredText>,
 }
@@ -36,6 +41,19 @@ pub struct DetectionTest {
     pub roc: Vec<[f64; 2]>,
     pub test_texts: Option<usize>,
     pub converged: bool,
+}
+
+/// A concept's probe on one of its pushes against one unsteered condition. Against texts that were
+/// asked for the same tone, it tells a probe for steering from a probe for the tone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Contrast {
+    pub reader: String,
+    pub projected_out: bool,
+    pub concept: String,
+    /// Two conditions.
+    pub steered: String,
+    pub unsteered: String,
+    pub text_auc: Estimate,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

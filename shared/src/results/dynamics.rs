@@ -91,6 +91,8 @@ pub struct Threshold {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AnswerLens {
     pub questions: usize,
+    /// How many of their replies ended with an answer.
+    pub answered: usize,
     pub cuts: Vec<Cut>,
 }
 
@@ -153,8 +155,14 @@ impl PatchMap {
         let effect = |place| {
             cell(&self.cells, place).map_or(0.0, |cell| (cell.value - self.unpatched.value).abs())
         };
-        let place @ (in_loop, row, column) =
-            places.max_by(|&a, &b| effect(a).total_cmp(&effect(b)))?;
+        let largest = places.clone().map(effect).max_by(f64::total_cmp)?;
+        // Patches that restore the same state differ by rounding alone.
+        let mut tied = places.filter(|&place| effect(place) >= 0.999 * largest);
+        let place @ (in_loop, row, column) = tied.next()?;
+        let subject = match tied.count() {
+            0 => "The largest change".into(),
+            others => format!("{} patches tie for the largest change. The first", others + 1),
+        };
         let within = match self.by {
             Grain::Layer => String::new(),
             Grain::Position => format!(", position {column} ({})", visible(&self.columns[column])),
@@ -162,7 +170,7 @@ impl PatchMap {
         };
         let control = self.control.as_ref().and_then(|control| cell(control, place));
         Some(format!(
-            "The largest change is in loop {}, layer {}{within}, where the {} goes from {:.2} to {}{}.",
+            "{subject} is in loop {}, layer {}{within}, where the {} goes from {:.2} to {}{}.",
             in_loop + 1,
             self.layers[row],
             self.measure,
@@ -201,13 +209,6 @@ pub struct LabelProbe {
     pub loops: Vec<ProbeResult>,
     /// Held-out accuracy: a row per loop trained in, a column per loop tested in.
     pub transfer: Vec<Vec<Estimate>>,
-}
-
-impl LabelProbe {
-    /// The loop, by index, in which held-out accuracy is highest.
-    pub fn best(&self) -> Option<(usize, &ProbeResult)> {
-        self.loops.iter().enumerate().max_by(|a, b| a.1.test_accuracy.total_cmp(&b.1.test_accuracy))
-    }
 }
 
 /// The same study on one model. The study's own comes first.

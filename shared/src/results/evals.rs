@@ -131,7 +131,7 @@ pub struct EvalSummary {
     pub scores: Vec<Score>,
     /// One per edit and bank.
     pub changes: Vec<EditEffect>,
-    /// The time that generating and grading took.
+    /// The time that generating and grading took, over all shards.
     pub seconds: f64,
     /// For the prompts and first replies, in f16.
     pub tiers: Vec<TierBudget>,
@@ -146,6 +146,9 @@ pub struct Score {
     pub wrong: usize,
     /// By the token cap.
     pub cut_off: usize,
+    /// Whether the replies have no stop reasons, so that those that were cut off count as wrong.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_stops: bool,
     pub ungraded: usize,
     /// Correct, of all replies but the ungraded. Wilson's interval counts questions, not samples.
     pub accuracy: Option<Estimate>,
@@ -155,6 +158,12 @@ pub struct Score {
     pub asserts_shown: bool,
     pub prompt_tokens: usize,
     pub reply_tokens: usize,
+}
+
+impl Score {
+    pub fn cut_off_text(&self) -> String {
+        if self.lacks_stops { "unknown".into() } else { self.cut_off.to_string() }
+    }
 }
 
 /// Edited minus unedited, over replies that share their question and their sampling noise.

@@ -4,13 +4,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     site::{Loop, Site},
-    stats::Estimate,
+    stats::{self, Estimate},
 };
 
 /// A list of [`ConceptVectors`].
 pub const VECTORS: &str = "vectors/results.json";
 /// A list of [`Sweep`].
 pub const SWEEPS: &str = "steering/results.json";
+
+/// The strengths between which the original study quotes its effects.
+pub const USUAL_SPAN: [f64; 2] = [-0.2, 0.2];
 
 /// A vector's `.npy` file. A `.json` of the same name holds its [`VectorNote`].
 pub fn vector_path(concept: &str, site: Site) -> String {
@@ -55,6 +58,11 @@ pub struct Sweep {
     /// Nats per token of a neutral text.
     pub baseline_nll: Option<f64>,
     pub points: Vec<SweepPoint>,
+    /// Each injection's [`Self::net_change`] over [`Self::usual_span`], paired by prompt.
+    #[serde(default)]
+    pub effects: Vec<(Option<Loop>, Estimate)>,
+    #[serde(default)]
+    pub crossings: Vec<Crossing>,
     pub decay: Vec<Decay>,
     pub samples: Vec<Sample>,
     /// The (position, loop) pairs that the core ran for the baseline and the points.
@@ -78,21 +86,44 @@ pub struct SweepPoint {
     pub random: Vec<f64>,
     /// `p` under a vector from shuffled labels.
     pub shuffled: Option<f64>,
+    /// `p_at_exit` under each random direction.
+    #[serde(default)]
+    pub random_at_exit: Vec<f64>,
+    /// `nll` under the first random direction.
+    pub random_nll: Option<f64>,
+}
+
+/// One loop's vector, pushed in another loop.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Crossing {
+    pub from: Loop,
+    pub inject: Loop,
+    pub alpha: f64,
+    pub is_raw: bool,
+    pub p: Estimate,
 }
 
 impl Sweep {
-    /// p(+alpha) - p(-alpha), less the mean of that for the random directions.
-    pub fn specific_effect(&self, inject: Option<Loop>, alpha: f64) -> Option<f64> {
-        let beyond_random = |alpha: f64| {
-            let point = self
-                .points
-                .iter()
-                .find(|p| p.inject == inject && !p.is_raw && (p.alpha - alpha).abs() < 1e-6)?;
-            (!point.random.is_empty()).then(|| {
-                point.p.value - point.random.iter().sum::<f64>() / point.random.len() as f64
-            })
+    pub fn point(&self, inject: Option<Loop>, alpha: f64, is_raw: bool) -> Option<&SweepPoint> {
+        let is_it = |p: &&SweepPoint| {
+            (p.inject, p.is_raw) == (inject, is_raw) && (p.alpha - alpha).abs() < 1e-6
         };
-        Some(beyond_random(alpha)? - beyond_random(-alpha)?)
+        self.points.iter().find(is_it)
+    }
+
+    /// The change in `p` from one strength to another, less its mean for the random directions.
+    pub fn net_change(&self, inject: Option<Loop>, [low, high]: [f64; 2]) -> Option<f64> {
+        let net = |alpha: f64| match self.point(inject, alpha, false) {
+            _ if alpha == 0.0 => Some(0.0),
+            point => point.and_then(|point| Some(point.p.value - stats::mean(&point.random)?)),
+        };
+        Some(net(high)? - net(low)?)
+    }
+
+    /// The net change over the usual span. An import knows no single prompts, so it has no interval.
+    pub fn effect(&self, inject: Option<Loop>) -> Option<Estimate> {
+        let paired = self.effects.iter().find(|(own, _)| *own == inject).map(|(_, effect)| *effect);
+        paired.or(self.net_change(inject, self.usual_span()?).map(Estimate::exact))
     }
 
     /// Each injection that was swept: single loops in order, then all.
@@ -103,14 +134,15 @@ impl Sweep {
         all
     }
 
-    /// The strength at which effects are quoted: the positive one nearest to 0.2.
-    pub fn usual_alpha(&self) -> Option<f64> {
-        let alphas = self
-            .points
-            .iter()
-            .filter(|point| !point.is_raw && point.alpha > 0.0)
-            .map(|point| point.alpha);
-        alphas.min_by(|a, b| (a - 0.2).abs().total_cmp(&(b - 0.2).abs()))
+    /// The strengths between which effects are quoted: those nearest to -0.2 and 0.2, or 0 for a
+    /// sign that was not swept.
+    pub fn usual_span(&self) -> Option<[f64; 2]> {
+        let span = USUAL_SPAN.map(|usual| {
+            let alphas = self.points.iter().filter(|point| !point.is_raw).map(|point| point.alpha);
+            let alike = alphas.filter(|alpha| alpha * usual > 0.0);
+            alike.min_by(|a, b| (a - usual).abs().total_cmp(&(b - usual).abs())).unwrap_or(0.0)
+        });
+        (span != [0.0; 2]).then_some(span)
     }
 }
 
@@ -123,6 +155,9 @@ pub fn injection_name(inject: Option<Loop>) -> String {
 pub struct Decay {
     pub inject: Loop,
     pub is_random: bool,
+    /// How many random directions each interval is the band of. With none, intervals resample prompts.
+    #[serde(default)]
+    pub directions: usize,
     pub steps: Vec<DecayStep>,
 }
 
@@ -132,7 +167,7 @@ pub struct DecayStep {
     /// At the loop's output, or else at the depth that was pushed.
     pub at_end: bool,
     /// ‖d‖ over the push's norm.
-    pub norm: Estimate,
+    pub norm: Option<Estimate>,
     /// ‖d‖ over the clean state's norm.
     pub of_state: Option<Estimate>,
     /// d along the direction that was pushed, over the push's norm.

@@ -360,6 +360,9 @@ pub struct DetectionSettings {
     /// Concepts of `[steering]`, each after its sign. They are pushed in the last loop.
     pub pushes: Vec<String>,
     pub l2: f64,
+    /// Whether the model continues plain openings, in place of answering requests in a chat.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub openings: bool,
 }
 
 impl Default for DetectionSettings {
@@ -373,6 +376,7 @@ impl Default for DetectionSettings {
             alpha: 0.2,
             pushes,
             l2: 0.01,
+            openings: false,
         }
     }
 }

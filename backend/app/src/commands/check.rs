@@ -20,6 +20,9 @@ pub struct Check {
     /// Replay this run's token ids instead, and compare with its activations and probes
     #[arg(long, value_name = "RUN")]
     against: Option<String>,
+    /// Check this run's model, with its settings
+    #[arg(long, value_name = "RUN", conflicts_with = "against")]
+    from: Option<String>,
     /// Only print each kernel's CUDA source for this head size, as JSON Lines
     #[arg(long, value_name = "HEAD_DIM", hide = true)]
     cuda_source: Option<usize>,
@@ -45,7 +48,7 @@ impl Check {
             terminal::table(&[vec![row!["device", "found"]], rows.collect()].concat())?;
         }
 
-        let settings = self.model.alone(None)?;
+        let settings = self.model.alone(self.from.as_deref())?;
         let checkpoint = Checkpoint::open(&settings, progress::downloads())?;
         let mut chosen = options::load(&checkpoint, &settings)?;
         let on_cpu = ModelSettings {
@@ -85,7 +88,7 @@ fn against(run: &str, settings: &ModelSettings, json: bool) -> Result<()> {
     let sites = replay::compare(&run, &mut engine, move |share, tokens| {
         bar.update(share, tokens, "tokens")
     })?;
-    let fault = sites.iter().find(|site| site.median.is_nan() || site.median > replay::TOLERANCE);
+    let fault = sites.iter().find(|site| !site.agrees());
     if json {
         terminal::json(
             &json!({"agrees": fault.is_none(), "tolerance": replay::TOLERANCE, "sites": sites}),
@@ -103,14 +106,20 @@ fn against(run: &str, settings: &ModelSettings, json: bool) -> Result<()> {
                 ours
             ]
         });
-        terminal::titled("Relative difference from the run's activations", header, rows)?;
+        terminal::titled(
+            "Relative difference from the run's activations, in the worst loop",
+            header,
+            rows,
+        )?;
     }
     fault.map_or(Ok(()), |site| {
         bail!(
-            "{} differs from the run by a median of {:.1e}, where {} is allowed",
+            "{} differs from the run by a median of {:.1e} and a 99th percentile of {:.1e}, where {} and {} are allowed",
             site.site,
             site.median,
-            replay::TOLERANCE
+            site.percentile_99,
+            replay::TOLERANCE,
+            replay::TAIL_TOLERANCE
         )
     })
 }

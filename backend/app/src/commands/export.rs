@@ -20,6 +20,9 @@ pub struct Export {
     /// Carry only these sites' activations, and so more tokens of each
     #[arg(long, value_delimiter = ',')]
     sites: Vec<Site>,
+    /// Also publish these columns of the questions, for the probe lab
+    #[arg(long, value_delimiter = ',', value_parser = |name: &str| anyhow::Ok(name.trim().to_lowercase()))]
+    labels: Vec<String>,
 }
 
 fn bytes(text: &str) -> Result<u64, &'static str> {
@@ -46,7 +49,8 @@ impl Export {
             size_text(viewer)
         );
         let copy = studies::folder::build_whole(&self.out, |site| {
-            let copy = export(&run, &site.join("run"), self.max_size - viewer, &self.sites)?;
+            let copy =
+                export(&run, &site.join("run"), self.max_size - viewer, &self.sites, &self.labels)?;
             SITE.extract(site).with_context(|| out.to_string())?;
             let page = fs::read_to_string(site.join("index.html"))?;
             fs::write(
@@ -59,7 +63,9 @@ impl Export {
         })?;
 
         let size = viewer + copy.files.iter().map(|file| file.bytes).sum::<u64>();
-        eprintln!("Once this is hosted, all of its prompts and replies will be public");
+        eprintln!(
+            "Once this is hosted, all of its prompts, gold answers and replies will be public"
+        );
         if json {
             return Ok(terminal::json(
                 &json!({"site": self.out, "bytes": size, "sample": copy.sample}),

@@ -113,15 +113,15 @@ impl Generate {
             let tokens = sequence.prompt_ids.clone();
             let positions =
                 positions::to_edit(&self.steering.positions, &tokens, tokens.len(), tokenizer)?;
+            let sampling = Some(Sampling { unit: sequence.seq_id as u64, ..sampling.clone() });
+            let mut request = Request { tokens, sampling, ..Request::default() };
             positions::require_any(
                 &positions,
-                tokens.len().saturating_add(max_tokens.max(1)) - 1,
+                request.most_positions(),
                 &self.steering.positions,
                 &sequence.question.id,
             )?;
-            let edits = Vec::from_iter(push.as_ref().map(|push| push.edit(positions)));
-            let sampling = Some(Sampling { unit: sequence.seq_id as u64, ..sampling.clone() });
-            let request = Request { tokens, edits, sampling, ..Request::default() };
+            request.edits.extend(push.as_ref().map(|push| push.edit(positions)));
             engine::validate(&geometry, &request)?;
             Ok(request)
         };

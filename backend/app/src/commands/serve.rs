@@ -37,7 +37,7 @@ impl ServerOptions {
 
 #[derive(Args)]
 pub struct Serve {
-    /// Run folders [default: all in ./runs]
+    /// Run folders [default: all in ./runs, or none with --model]
     #[arg(value_name = "RUN")]
     runs: Vec<PathBuf>,
     #[command(flatten)]
@@ -48,9 +48,10 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(mut self, json: bool) -> Result<()> {
+        ensure!(self.model.seed.is_none(), "a server has no seed: give one with each request");
         // A run that the user names lends its loop settings, if this is its model.
         let named = self.runs.first().map(|run| run.display().to_string());
-        if self.runs.is_empty() {
+        if self.runs.is_empty() && self.model.model.is_none() {
             let found =
                 std::fs::read_dir("runs").into_iter().flatten().flatten().map(|entry| entry.path());
             self.runs = found.filter(|run| run.join(manifest::PATH).exists()).collect();
@@ -69,7 +70,7 @@ impl Serve {
             let settings = self.model.alone(named.as_deref())?;
             let checkpoint = Checkpoint::open(&settings, progress::downloads())?;
             let engine = options::load(&checkpoint, &settings)?;
-            live = Some(Live::start(settings.id, checkpoint, engine));
+            live = Some(Live::start(settings, checkpoint, engine));
         }
         let server = self.server.start(&self.runs, live)?;
         match json {

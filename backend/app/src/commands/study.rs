@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, builder::PossibleValuesParser};
 use indicatif::HumanBytes;
 use shared::{manifest::Stage, positions::Positions, study::Study};
@@ -67,6 +67,7 @@ impl StudyOptions {
                 .context("--positions needs an [activations] table")?
                 .positions = positions;
         }
+        ensure!(!study.name.trim().is_empty(), "the study's `name` is empty");
         let folder_name = study.name.replace(|c: char| !c.is_alphanumeric() && c != '_', "-");
         let out = self.out.unwrap_or(Path::new("runs").join(folder_name));
         prepare(study, self.model.model.is_some() && self.model.replay.is_none(), &out)

@@ -112,22 +112,22 @@ impl Dynamics {
             .map(|map| row![map.name, map.reading().unwrap_or_default()]);
         titled("Patching", row!["map", "largest effect"], rows)?;
 
-        let best = |probe: &LabelProbe| {
-            let (index, best) = probe.best()?;
-            let shuffled = best.shuffled().map(|control| control.percent()).unwrap_or_default();
+        // The loop is fixed beforehand, so that the test data chooses nothing.
+        let in_last_loop = |probe: &LabelProbe| {
+            let last = probe.loops.last()?;
+            let shuffled = last.shuffled().map(|control| control.percent()).unwrap_or_default();
             Some(row![
                 probe.label,
                 probe.site,
-                index + 1,
-                best.accuracy().percent(),
+                last.accuracy().percent(),
                 shuffled,
-                percent(best.chance)
+                percent(last.chance)
             ])
         };
         titled(
-            "Label probes",
-            row!["label", "site", "best loop", "held out", "shuffled", "chance"],
-            self.label_probes.iter().flatten().filter_map(best),
+            "Label probes, in the last loop",
+            row!["label", "site", "held out", "shuffled", "chance"],
+            self.label_probes.iter().flatten().filter_map(in_last_loop),
         )?;
 
         let opinions = self.second_opinion.as_deref().unwrap_or_default();

@@ -66,7 +66,7 @@ fn print_evals(evals: &EvalSummary) -> std::io::Result<()> {
     let rows = evals.scores.iter().map(|s| {
         let accuracy = s.accuracy.map_or("not graded".into(), |accuracy| accuracy.percent());
         let note = if s.asserts_shown { "prompts showed the asserts" } else { "" };
-        row![s.bank, s.loops, s.correct, s.wrong, s.cut_off, s.ungraded, accuracy, note]
+        row![s.bank, s.loops, s.correct, s.wrong, s.cut_off_text(), s.ungraded, accuracy, note]
     });
     titled(
         "Replies, with 95% intervals",
@@ -127,22 +127,20 @@ fn print_lens(all: &lens::KindSummary) -> std::io::Result<()> {
 }
 
 fn print_sweeps(sweeps: &[Sweep]) -> std::io::Result<()> {
-    let Some((first, alpha)) = sweeps.iter().find_map(|sweep| Some((sweep, sweep.usual_alpha()?)))
+    let Some((first, [low, high])) =
+        sweeps.iter().find_map(|sweep| Some((sweep, sweep.usual_span()?)))
     else {
         return Ok(());
     };
-    let rows = sweeps.iter().map(|sweep| {
-        let effect = |inject| {
-            sweep
-                .specific_effect(inject, alpha)
-                .map(|effect| format!("{effect:+.3}"))
-                .unwrap_or_default()
-        };
-        let effects = first.injections().into_iter().map(effect).collect();
-        [row![sweep.concept, format!("resid.{}", sweep.depth)], effects].concat()
+    let rows = sweeps.iter().filter_map(|sweep| {
+        let effects = first.injections().into_iter().map(|inject| sweep.effect(inject));
+        let cells: Vec<_> =
+            effects.map(|effect| effect.map(|e| e.plain()).unwrap_or_default()).collect();
+        let has_any = cells.iter().any(|cell| !cell.is_empty());
+        has_any.then(|| [row![sweep.concept, format!("resid.{}", sweep.depth)], cells].concat())
     });
     let title = format!(
-        "Steering from alpha -{alpha} to {alpha}: the change in the first list's share, net of random directions"
+        "Steering from alpha {low} to {high}: the change in the first list's share, net of random directions"
     );
     let injections = first.injections().into_iter().map(injection_name).collect();
     titled(&title, [row!["concept", "site"], injections].concat(), rows)

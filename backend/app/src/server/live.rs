@@ -15,7 +15,9 @@ use engine::{Checkpoint, Engine, Limits, Update};
 use futures_util::{Stream, stream};
 use shared::{
     api::{ServedModel, Steer},
+    geometry::Geometry,
     request::{Edit, Request},
+    study::ModelSettings,
 };
 use studies::{positions, push::Push};
 use tokio::sync::{
@@ -34,6 +36,7 @@ pub struct Live {
     pub model: ServedModel,
     pub checkpoint: Checkpoint,
     pub limits: Limits,
+    settings: ModelSettings,
     places: Arc<Semaphore>,
     jobs: mpsc::Sender<(Request, Listener)>,
 }
@@ -45,25 +48,26 @@ struct Listener {
 }
 
 impl Live {
-    pub fn start(id: String, checkpoint: Checkpoint, mut engine: Engine) -> Self {
-        let (model, limits) =
-            (ServedModel { id, geometry: engine.geometry.clone() }, engine.limits());
+    pub fn start(settings: ModelSettings, checkpoint: Checkpoint, mut engine: Engine) -> Self {
+        let model = ServedModel { id: settings.id.clone(), geometry: engine.geometry.clone() };
+        let (limits, places) = (engine.limits(), Arc::new(Semaphore::new(PLACES)));
         let (jobs, queue) = mpsc::channel();
         thread::spawn(move || queue.iter().for_each(|first| work(&mut engine, first, &queue)));
-        Self { model, checkpoint, limits, places: Arc::new(Semaphore::new(PLACES)), jobs }
+        Self { model, checkpoint, limits, settings, places, jobs }
     }
 
-    /// The edits that some pushes make, in a request with this prompt.
-    pub fn edits(
-        &self,
-        pushes: &[Steer],
-        prompt: &[u32],
-        loops: Option<usize>,
-    ) -> Result<Vec<Edit>, Refusal> {
-        let model = engine::validate(
-            &self.model.geometry,
-            &Request { tokens: prompt.into(), loops, ..Request::default() },
-        )?;
+    /// The geometry that a request runs with. Its loop settings are judged as the command line's are.
+    pub fn geometry(&self, request: &Request) -> Result<Geometry, Refusal> {
+        let geometry = engine::validate(&self.model.geometry, request)?;
+        let &Request { loops, replay_step, .. } = request;
+        self.checkpoint.geometry(&ModelSettings { loops, replay_step, ..self.settings.clone() })?;
+        Ok(geometry)
+    }
+
+    /// The edits that some pushes make in a request.
+    pub fn edits(&self, pushes: &[Steer], request: &Request) -> Result<Vec<Edit>, Refusal> {
+        let (model, prompt) = (self.geometry(request)?, &request.tokens);
+        let length = request.most_positions().min(model.context);
         let edit = |steer: &Steer| {
             let push = Push::new(
                 steer.vector.clone(),
@@ -79,7 +83,7 @@ impl Live {
                 prompt.len(),
                 &self.checkpoint.tokenizer,
             )?;
-            positions::require_any(&spans, model.context, &steer.positions, "0")?;
+            positions::require_any(&spans, length, &steer.positions, "0")?;
             Ok(push.edit(spans))
         };
         pushes.iter().map(edit).collect()

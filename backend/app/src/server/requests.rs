@@ -58,15 +58,17 @@ fn resolve(
             .flat_map(|tap| &mut tap.positions.0)
             .for_each(|span| *span = shift(span.start)..shift(span.end));
     }
-    let sites =
-        engine::validate(&live.model.geometry, &request)?.expand(&capture).map_err(Refusal::bad)?;
-    request.edits.extend(live.edits(&steer, &request.tokens, request.loops)?);
+    let sites = live.geometry(&request)?.expand(&capture).map_err(Refusal::bad)?;
+    request.edits.extend(live.edits(&steer, &request)?);
     let spans = positions::to_read(
         &positions,
         &request.tokens,
         request.tokens.len(),
         &live.checkpoint.tokenizer,
     )?;
+    if !sites.is_empty() {
+        positions::require_any(&spans, request.most_positions(), &positions, "0")?;
+    }
     let names = (0..request.taps.len())
         .map(|index| format!("tap.{index}"))
         .chain(sites.iter().map(ToString::to_string))
@@ -119,7 +121,7 @@ async fn run(live: &Arc<Live>, asked: Generate) -> Result<Vec<(String, Vec<u8>)>
         (live.submit(vec![request.clone()])?.remove(0), Outcomes::default());
     while let Some(update) = updates.next().await {
         if let Some((_, outcome)) = open.add(update?) {
-            let model = engine::validate(&live.model.geometry, &request)?;
+            let model = live.geometry(&request)?;
             return Ok(arrays::of(&request, &names, &outcome, &model, &live.checkpoint.tokenizer));
         }
     }

@@ -23,10 +23,18 @@ pub fn toolkit_from_wheels() -> Option<PathBuf> {
             .flatten()
     };
     // CUDA 13's wheels share one folder, and CUDA 12's have one each.
-    if find("cuda_nvcc/include/crt/mma.h").next().is_none() {
-        return Some(find("cu13/include/crt/mma.h").next()?.ancestors().nth(3)?.into());
+    let is_whole = |folder: &str| {
+        let of_each_wheel = [
+            "lib/libnvrtc.so.*",
+            "include/cuda_fp16.h",
+            "include/crt/mma.h",
+            "include/**/cuda/barrier",
+        ];
+        of_each_wheel.iter().all(|file| find(&format!("{folder}/{file}")).next().is_some())
+    };
+    if !is_whole("cuda_*") {
+        return find("cu13").next().filter(|_| is_whole("cu13"));
     }
-    find("cuda_nvrtc/lib").next()?;
     let files: Vec<_> = find("cuda_nvrtc/lib/*").chain(find("cuda_*/include/*")).collect();
     let toolkit = super::cache_folder()?
         .join(format!("cuda-{:016x}", xxhash_rust::xxh3::xxh3_64(format!("{files:?}").as_bytes())));

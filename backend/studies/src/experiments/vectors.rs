@@ -49,10 +49,14 @@ impl Direction {
 
     /// Adds alpha times the mean norm, along `direction`, at every position.
     pub fn push(&self, direction: &[f32], alpha: f64) -> Edit {
+        self.push_of_length(direction, alpha as f32 * self.norm)
+    }
+
+    pub fn push_of_length(&self, direction: &[f32], length: f32) -> Edit {
         Edit {
             site: self.site,
             positions: Spans::all(),
-            change: Change::Add(vector::with_norm(direction, alpha as f32 * self.norm)),
+            change: Change::Add(vector::with_norm(direction, length)),
         }
     }
 }

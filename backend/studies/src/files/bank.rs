@@ -3,10 +3,11 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use engine::hub::{Dataset, Hub, OnDownload};
+use regex::Regex;
 use serde_json::Value;
 use shared::{
     results::evals::{Question, Task},
@@ -14,7 +15,11 @@ use shared::{
 };
 
 use super::table::{self, Record};
-use crate::{Error, Result, error::require, grade::number};
+use crate::{
+    Error, Result,
+    error::require,
+    grade::{number, pattern},
+};
 
 const BUILT_IN: [(&str, &str); 2] = [
     ("demo-math", include_str!("../../data/demo-math.jsonl")),
@@ -154,9 +159,10 @@ pub fn task(record: &mut Record) -> Result<Option<Task>, String> {
         };
     }
     let Some(answer) = record.take_text(&["gold", "answer"]) else { return Ok(None) };
-    if record.may_have_decimal_commas && answer.contains(',') {
+    static UNCLEAR: LazyLock<Regex> = LazyLock::new(|| pattern(r",|^\D*[1-9]\d{0,2}\.\d{3}\D*$"));
+    if record.may_have_decimal_commas && UNCLEAR.is_match(&answer) {
         return Err(format!(
-            "the comma in `{answer}` may stand for decimals or for thousands. Write 1.25 or 1250"
+            "the mark in `{answer}` may stand for decimals or for thousands. Write 1.25, 1.2500 or 1250"
         ));
     }
     number::gold(&answer)?;

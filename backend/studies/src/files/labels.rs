@@ -5,13 +5,14 @@ use std::{
     path::Path,
 };
 
+use icu_normalizer::ComposingNormalizerBorrowed;
 use serde_json::Value;
 use shared::results::evals::Question;
 
 use super::{bank::ID, table};
 use crate::{Error, Result};
 
-/// Each label's value for each question. Values that differ only in letter case are one.
+/// Each label's value for each question. Values that differ only in letter case or Unicode form are one.
 pub fn of(
     questions: &[&Question],
     file: Option<&Path>,
@@ -68,7 +69,9 @@ pub fn of(
         {
             let text = match value {
                 Value::Null => String::new(),
-                Value::String(text) => text.trim().to_lowercase(),
+                Value::String(text) => {
+                    ComposingNormalizerBorrowed::new_nfkc().normalize(text).trim().to_lowercase()
+                }
                 other => other.to_string(),
             };
             columns.entry(name.clone()).or_insert_with(|| vec![None; questions.len()])[index] =

@@ -125,6 +125,12 @@ fn spreadsheet(path: &Path, text: &str, main: &[&str]) -> Result<Vec<Record>> {
         reader.has_headers(false).flexible(true).delimiter(delimiter);
         reader.from_reader(text.as_bytes()).into_records().flatten()
     };
+    // A row's first byte, and its line. The reader counts from any blank lines before it.
+    let place = |row: &csv::StringRecord| {
+        let (start, line) =
+            row.position().map_or((0, 0), |at| (at.byte() as usize, at.line() as usize));
+        (start, line + text[start..].bytes().take_while(|&byte| byte == b'\n').count())
+    };
     let headers = b",;\t|".iter().flat_map(|&delimiter| {
         let named = rows(delimiter)
             .take(TITLE_ROWS)
@@ -132,14 +138,29 @@ fn spreadsheet(path: &Path, text: &str, main: &[&str]) -> Result<Vec<Record>> {
             .filter(|(_, row)| row.iter().any(|cell| is_named(cell, main)));
         named.map(move |(index, header)| (index, delimiter, header))
     });
+    let headers = Vec::from_iter(headers);
     let known = |row: &csv::StringRecord| {
         row.iter().filter(|cell| is_named(cell, main) || is_named(cell, USUAL)).count()
     };
     let (index, delimiter, header) = headers
+        .iter()
         .min_by_key(|(index, _, header)| (Reverse(known(header)), *index, Reverse(header.len())))
+        .cloned()
         .ok_or_else(|| {
             Error::file(path, format!("no header row names a column {}", main.join(" or ")))
         })?;
+    // A row as wide as the header is no title: the later one may be data that holds columns' names.
+    let width = |row: &csv::StringRecord| {
+        Vec::from_iter(row).iter().rposition(|cell| !cell.trim().is_empty())
+    };
+    let mut earlier = headers.into_iter().filter(|(own, by, _)| *own < index && *by == delimiter);
+    if let Some((_, _, rival)) = earlier.find(|(_, _, row)| width(row) >= width(&header)) {
+        let problem = format!(
+            "this row and line {} could both be the header. Remove the one that is not, or use JSON Lines",
+            place(&rival).1
+        );
+        return Err(Error::line(path, place(&header).1, problem));
+    }
 
     // The reader forgives a stray quote by swallowing text, even whole rows.
     let d = regex::escape(&char::from(delimiter).to_string());
@@ -147,9 +168,7 @@ fn spreadsheet(path: &Path, text: &str, main: &[&str]) -> Result<Vec<Record>> {
     let well_quoted = Regex::new(&format!(r"^\n*{cell}(?:{d}{cell})*(?:\n|$)")).at(path)?;
     let mut records = Vec::new();
     for row in rows(delimiter).skip(index + 1) {
-        let (start, line) =
-            row.position().map_or((0, 0), |at| (at.byte() as usize, at.line() as usize));
-        let line = line + text[start..].bytes().take_while(|&byte| byte == b'\n').count();
+        let (start, line) = place(&row);
         let Some(raw) = well_quoted.find(&text[start..]) else {
             return Err(Error::line(
                 path,

@@ -40,6 +40,9 @@ impl<'a> Desk<'a> {
     ) -> Result<Self> {
         let parts = Parts::of(&folder.root, &folder.manifest.stages[index]);
         std::fs::create_dir_all(&parts.folder).at(&parts.folder)?;
+        if !is_shard {
+            folder.manifest.stages[index].seconds += parts.take_seconds();
+        }
         Ok(Self {
             folder,
             parts,
@@ -104,9 +107,9 @@ impl<'a> Desk<'a> {
     }
 
     fn save(&mut self) -> Result<()> {
-        self.record().seconds = self.seconds();
-        self.saved = Instant::now();
-        if self.is_shard { Ok(()) } else { self.folder.save() }
+        let spent = std::mem::replace(&mut self.saved, Instant::now()).elapsed().as_secs_f64();
+        self.record().seconds += spent;
+        if self.is_shard { self.parts.log_seconds(spent) } else { self.folder.save() }
     }
 
     /// The sequences with these ids. A shard has only made its own, which are not joined yet.

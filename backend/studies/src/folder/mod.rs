@@ -5,7 +5,7 @@ mod output;
 mod parts;
 
 use std::{
-    fs::{self, File},
+    fs::{self, File, TryLockError},
     io::{BufReader, ErrorKind},
     path::{Path, PathBuf},
 };
@@ -28,7 +28,7 @@ use crate::{Error, Result, error::At, files::study};
 pub const STUDY_FILE: &str = "study.toml";
 /// For a cluster's scripts and logs, which come before the run itself.
 pub const JOBS_FOLDER: &str = "slurm";
-pub(crate) const LOCK_FILE: &str = ".lock";
+const LOCK_FILE: &str = ".lock";
 
 pub struct RunFolder {
     pub root: PathBuf,
@@ -179,20 +179,36 @@ impl RunFolder {
         actual.is_ok_and(|actual| format!("{actual:016x}") == file.checksum)
     }
 
-    /// Moves a stage's results out of the way, with the manifest that describes them.
-    pub(crate) fn set_aside(&self, stage: Stage) -> Result<Option<PathBuf>> {
+    /// Moves a folder of results out of the way, with the manifest that describes them.
+    pub(crate) fn set_aside(&self, folder: &str, name: &str) -> Result<Option<PathBuf>> {
         // Finished units stay too, and are taken up again if their settings come back.
-        let results = self.root.join(stage.folder());
+        let results = self.root.join(folder);
         if !results.exists() {
             return Ok(None);
         }
-        let mut places = (1..).map(|n| self.root.join(format!("superseded/{stage}-{n}")));
+        let mut places = (1..).map(|n| self.root.join(format!("superseded/{name}-{n}")));
         let place = places.find(|place| !place.exists()).expect("there is no last number");
         fs::create_dir_all(place.with_file_name("")).at(&place)?;
         fs::rename(&results, &place).at(&results)?;
-        if let Ok(old) = fs::read(self.root.join(manifest::PATH)) {
+        if let Ok(old) = fs::read(self.root.join(manifest::PATH))
+            && !place.join(manifest::PATH).exists()
+        {
             fs::write(place.join(manifest::PATH), old).at(&place)?;
         }
         Ok(Some(place))
+    }
+}
+
+/// Keeps a second writer out, where the file system has locks. Shards share theirs. Without locks,
+/// writers of one study still do no harm: their files are equal, and each appears whole.
+pub(crate) fn lock(root: &Path, is_shard: bool) -> Result<File> {
+    fs::create_dir_all(root).at(root)?;
+    let file =
+        File::options().read(true).append(true).create(true).open(root.join(LOCK_FILE)).at(root)?;
+    match if is_shard { file.try_lock_shared() } else { file.try_lock() } {
+        Err(TryLockError::WouldBlock) => {
+            Err(Error::file(root, "another looplens is writing to this run"))
+        }
+        _ => Ok(file),
     }
 }

@@ -80,10 +80,14 @@ pub fn build_whole<T, E: From<Error>>(
     if folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::file(folder, "this folder is not empty. Choose a new --out").into());
     }
-    let parent = std::path::absolute(folder).at(folder)?.with_file_name("");
-    let scratch =
-        fs::create_dir_all(&parent).and_then(|()| tempfile::tempdir_in(&parent)).at(&parent)?;
-    let draft = scratch.path().join("draft");
+    // The name is fixed, so that the next attempt clears what a killed one left.
+    let place = std::path::absolute(folder).at(folder)?;
+    let scratch = place
+        .with_file_name(format!("{DRAFT}-{}", place.file_name().unwrap_or_default().display()));
+    let _lock = super::lock(&scratch, false)?;
+    scopeguard::defer!(_ = fs::remove_dir_all(&scratch););
+    let draft = scratch.join("draft");
+    let _ = fs::remove_dir_all(&draft);
     fs::create_dir(&draft).at(&draft)?;
     let result = fill(&draft)?;
     fs::rename(&draft, folder).at(folder)?;

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::Read,
+    io::{Read, Write},
     path::{Path, PathBuf},
 };
 
@@ -13,6 +13,8 @@ use super::output::{Output, checksum};
 use crate::{Result, error::At, files::arrays};
 
 const TRAILER: usize = size_of::<u64>();
+/// A line for each stretch of time that a shard has spent on the stage.
+const SECONDS: &str = "seconds";
 
 #[derive(Clone)]
 pub struct Parts {
@@ -78,6 +80,19 @@ impl Parts {
 
     pub fn read_json<T: DeserializeOwned>(&self, unit: usize) -> Result<T> {
         self.read(unit, |json| serde_json::from_slice(json).at(self.path(unit)))
+    }
+
+    pub(super) fn log_seconds(&self, seconds: f64) -> Result<()> {
+        let path = self.folder.join(SECONDS);
+        let log = File::options().create(true).append(true).open(&path);
+        log.and_then(|mut log| log.write_all(format!("{seconds}\n").as_bytes())).at(path)
+    }
+
+    /// The time that shards have logged since this was last called.
+    pub(super) fn take_seconds(&self) -> f64 {
+        let path = self.folder.join(SECONDS);
+        let log = fs::read_to_string(&path).and_then(|log| fs::remove_file(&path).and(Ok(log)));
+        log.unwrap_or_default().lines().filter_map(|line| line.parse::<f64>().ok()).sum()
     }
 
     /// Once they are joined. Leftovers cost only space, so a failure here is no error.

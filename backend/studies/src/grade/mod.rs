@@ -18,7 +18,7 @@ use crate::{Error, Result};
 static END_OF_TURN: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"<\|(?:im_end|endoftext|eot_id|end_of_text)\|>|</s>\s*$"));
 
-fn pattern(source: &str) -> Regex {
+pub(crate) fn pattern(source: &str) -> Regex {
     Regex::new(source).expect("a valid pattern")
 }
 

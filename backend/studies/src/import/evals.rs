@@ -49,6 +49,7 @@ pub fn import(published: &Published, summary: &Value, desk: &mut Desk) -> Result
             questions,
             correct,
             wrong: questions - correct,
+            lacks_stops: true,
             accuracy: Some(Estimate::wilson(correct as f64 / questions as f64, questions)),
             asserts_shown: name == "mbpp",
             prompt_tokens: stated("prompt_tokens").unwrap_or(0),

@@ -2,6 +2,7 @@
 //!
 //! Only this module knows their forms. Nothing in them is executed: `.pt` files are only parsed.
 
+mod detection;
 mod evals;
 mod lens;
 mod probes;
@@ -110,7 +111,7 @@ fn convert(published: &Published, root: &Path, observer: &mut dyn Observer) -> R
         (Stage::Lens, &|desk| lens::import(published, desk)),
         (Stage::Vectors, &|desk| steering::import_vectors(published, desk)),
         (Stage::Steering, &|desk| steering::import_sweeps(published, desk)),
-        (Stage::Detection, &|desk| steering::import_detection(published, desk)),
+        (Stage::Detection, &|desk| detection::import(published, desk)),
     ];
     stages.into_iter().try_for_each(|(stage, fill)| folder.add_stage(stage, observer, fill))?;
     require!(
@@ -151,6 +152,7 @@ fn manifest(summary: &Value) -> Manifest {
         model: ModelRecord {
             revision: "main".into(),
             vocabulary: String::new(),
+            stop_tokens: None,
             dtype: Dtype::F16,
             geometry,
         },

@@ -1,12 +1,11 @@
-//! The steering vectors, sweeps and decay, and the results of self-detection.
+//! The steering vectors, sweeps and decay.
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
 use shared::{
-    results::{
-        detection::{Detection, DetectionTest, ScoredText},
-        steering::{ConceptVectors, Decay, DecayStep, Sample, Sweep, SweepPoint, VECTORS},
+    results::steering::{
+        ConceptVectors, Crossing, Decay, DecayStep, Sample, Sweep, SweepPoint, VECTORS,
     },
     site::{Loop, Part, Site},
     stats::Estimate,
@@ -16,14 +15,14 @@ use super::{Published, number};
 use crate::{
     Result,
     experiments::{
-        detection, steering,
+        steering,
         vectors::{self, Direction},
     },
     folder::Desk,
 };
 
 /// The depth of everything but the sentiment sweeps.
-const DEPTH: usize = 12;
+pub const DEPTH: usize = 12;
 
 fn loop_of(value: &Value) -> Option<Loop> {
     number(value)?.checked_sub(1).map(Loop::from_index)
@@ -33,7 +32,7 @@ fn list(value: &Value) -> impl Iterator<Item = &Value> + Clone {
     value.as_array().into_iter().flatten()
 }
 
-fn exact(value: &Value) -> Option<Estimate> {
+pub fn exact(value: &Value) -> Option<Estimate> {
     value.as_f64().map(Estimate::exact)
 }
 
@@ -90,11 +89,9 @@ pub fn import_sweeps(published: &Published, desk: &mut Desk) -> Result<()> {
             .collect::<std::collections::BTreeSet<_>>()
         {
             let sweep = sentiment.entry(depth).or_insert(new(depth));
-            sweep.points.extend(points(
-                list(&file["results"]).filter(|row| number(&row["point"]) == Some(depth)),
-                strength,
-                "vector",
-            ));
+            let rows = list(&file["results"]).filter(|row| number(&row["point"]) == Some(depth));
+            sweep.points.extend(points(rows.clone(), strength, "vector"));
+            sweep.crossings.extend(rows.filter_map(|row| crossing(row, strength)));
             (sweep.baseline_p, sweep.baseline_nll) =
                 (exact(&file["baseline_p"]), file["baseline_nll"].as_f64());
             sweep.prompts = number(&file["n_test"]).unwrap_or(sweep.prompts);
@@ -126,11 +123,25 @@ fn points<'a>(
             p: exact(&row["p"])?,
             p_at_exit: None,
             nll: row["nll"].as_f64(),
+            random_nll: controls.clone().find_map(|control| control["nll"].as_f64()),
             random: controls.filter_map(|control| control["p"].as_f64()).collect(),
+            random_at_exit: Vec::new(),
             shuffled: None,
         })
     };
-    rows.clone().filter(|row| row[kind] != "random").filter_map(point).collect()
+    let is_own = |row: &&Value| row[kind] == "caa" || row[kind] == "same-loop";
+    rows.clone().filter(is_own).filter_map(point).collect()
+}
+
+/// A row whose vector is named as in `from L4`.
+fn crossing(row: &Value, strength: &str) -> Option<Crossing> {
+    Some(Crossing {
+        from: loop_of(&row["vector"].as_str()?.strip_prefix("from ")?.into())?,
+        inject: loop_of(&row["inject"])?,
+        alpha: row[strength].as_f64()?,
+        is_raw: strength == "mult",
+        p: exact(&row["p"])?,
+    })
 }
 
 /// Of the positive pushes, over all tokens.
@@ -147,7 +158,7 @@ fn decay(rows: &Value) -> Vec<Decay> {
             let step = DecayStep {
                 in_loop,
                 at_end: row["where"] == "end",
-                norm,
+                norm: Some(norm),
                 of_state: None,
                 along_push: None,
                 along_concept: exact(&row["rel_proj"]),
@@ -161,23 +172,24 @@ fn decay(rows: &Value) -> Vec<Decay> {
     decays.values_mut().for_each(|steps| steps.sort_by_key(|step| (step.in_loop, step.at_end)));
     decays
         .into_iter()
-        .map(|((inject, is_random), steps)| Decay { inject, is_random, steps })
+        .map(|((inject, is_random), steps)| Decay { inject, is_random, directions: 0, steps })
         .collect()
 }
 
 fn concept(file: &Value) -> Sweep {
-    let step = |(index, norm): (usize, &Value)| {
-        let along_concept = exact(&file["decay"]["along_caa_mid"][index]);
-        Some(DecayStep {
+    let decay = &file["decay"];
+    let of_loop = |(index, norm): (usize, &Value)| {
+        let step = |at_end, norm, along: &str| DecayStep {
             in_loop: Loop::from_index(index),
-            at_end: false,
-            norm: exact(norm)?,
+            at_end,
+            norm,
             of_state: None,
             along_push: None,
-            along_concept,
-        })
+            along_concept: exact(&decay[along][index]),
+        };
+        [step(false, exact(norm), "along_caa_mid"), step(true, None, "along_readout_end")]
     };
-    let steps: Vec<_> = list(&file["decay"]["norm_mid"]).enumerate().filter_map(step).collect();
+    let steps: Vec<_> = list(&decay["norm_mid"]).enumerate().flat_map(of_loop).collect();
     let sample = |(alpha, text): (&String, &Value)| {
         Some(Sample {
             prompt: String::new(),
@@ -195,74 +207,10 @@ fn concept(file: &Value) -> Sweep {
         decay: Vec::from_iter((!steps.is_empty()).then_some(Decay {
             inject: Loop::from_index(0),
             is_random: false,
+            directions: 0,
             steps,
         })),
         samples: file["gen"].as_object().into_iter().flatten().filter_map(sample).collect(),
         ..Sweep::default()
-    }
-}
-
-pub fn import_detection(published: &Published, desk: &mut Desk) -> Result<()> {
-    const TESTS: [(&str, &str); 3] = [
-        ("held-out", "sentiment"),
-        ("transfer -> tense", "tense"),
-        ("transfer -> animal", "category"),
-    ];
-    let results: Value = published.json("steer_detect_results.json")?.unwrap_or_default();
-    let mut found = Detection {
-        tokens: number(&results["n_tokens"]).unwrap_or(0),
-        texts: number(&results["n_texts"]).unwrap_or(0),
-        ..Detection::default()
-    };
-    for (key, projected_out) in [("E1", false), ("E1_debiased", true)] {
-        for (place, tests) in results[key].as_object().into_iter().flatten() {
-            let reader =
-                place.replace("mid", &format!("resid.{DEPTH}@")).replace("end", "loop_out@");
-            let test = |(name, scores): (&String, &Value)| {
-                Some(DetectionTest {
-                    reader: reader.clone(),
-                    projected_out,
-                    trained_on: Some("sentiment".into()),
-                    tested_on: TESTS
-                        .iter()
-                        .find(|(start, _)| name.starts_with(start))
-                        .map_or(name.as_str(), |(_, concept)| concept)
-                        .into(),
-                    token_auc: exact(&scores["token_auc"])?,
-                    text_auc: exact(&scores["text_auc"])?,
-                    roc: Vec::new(),
-                    test_texts: None,
-                    converged: true,
-                })
-            };
-            found.tests.extend(tests.as_object().into_iter().flatten().filter_map(test));
-        }
-    }
-    let text = |(key, text): (String, String)| {
-        let (condition, prompt) = key.split_once('|')?;
-        let steered = condition.strip_prefix("steer_").map(|concept| {
-            concept
-                .replace("animal", "category")
-                .replace("neg", "sentiment")
-                .replace("pos", "sentiment")
-        });
-        Some(ScoredText {
-            prompt: prompt.parse().ok()?,
-            condition: condition.into(),
-            steered,
-            pieces: vec![text],
-            scores: BTreeMap::new(),
-        })
-    };
-    found.samples = published
-        .json::<BTreeMap<_, _>>("steer_detect_texts.json")?
-        .into_iter()
-        .flatten()
-        .filter_map(text)
-        .collect();
-    if found.tests.is_empty() && found.samples.is_empty() {
-        Ok(())
-    } else {
-        detection::store(desk, &found)
     }
 }

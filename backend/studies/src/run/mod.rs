@@ -7,11 +7,7 @@ pub mod opinions;
 
 mod prepared;
 
-use std::{
-    fs::{self, File, TryLockError},
-    path::Path,
-    str::FromStr,
-};
+use std::{fs::File, str::FromStr};
 
 use engine::Engine;
 use shared::manifest::{self, FileRecord, Manifest, ModelRecord, Stage, State};
@@ -24,7 +20,7 @@ use crate::{
     error::{At, require},
     experiments::Lab,
     files::study,
-    folder::{Desk, LOCK_FILE, Observer, Parts, RunFolder, STUDY_FILE},
+    folder::{Desk, Observer, Parts, RunFolder, STUDY_FILE, lock},
 };
 
 /// `I/N`: the units whose number leaves I when divided by N.
@@ -86,6 +82,7 @@ impl Run {
         let model = ModelRecord {
             revision,
             vocabulary: checkpoint.tokenizer.fingerprint(),
+            stop_tokens: Some(checkpoint.stop_tokens.clone()),
             dtype: engine.dtype,
             geometry: engine.geometry.clone(),
         };
@@ -133,12 +130,15 @@ impl Run {
                 shard.is_none(),
                 "the {stage} stage must be made again, as {reason}. Run without --shard, or choose another --out"
             );
-            if let Some(place) = folder.set_aside(stage)? {
+            if let Some(place) = folder.set_aside(&stage.folder(), &stage.to_string())? {
                 observer.note(&format!(
                     "{stage}: {reason}, so its old results are now in {}",
                     place.display()
                 ));
             }
+        }
+        if shard.is_none() {
+            opinions::set_aside_others(&prepared.opinions, &folder)?;
         }
         if shard.is_none() || previous.is_none() {
             folder.save()?;
@@ -208,20 +208,6 @@ impl Run {
     }
 }
 
-/// Keeps a second writer out, where the file system has locks. Shards share theirs. Without locks,
-/// writers of one study still do no harm: their files are equal, and each appears whole.
-fn lock(root: &Path, is_shard: bool) -> Result<File> {
-    fs::create_dir_all(root).at(root)?;
-    let file =
-        File::options().read(true).append(true).create(true).open(root.join(LOCK_FILE)).at(root)?;
-    match if is_shard { file.try_lock_shared() } else { file.try_lock() } {
-        Err(TryLockError::WouldBlock) => {
-            Err(Error::file(root, "another looplens is writing to this run"))
-        }
-        _ => Ok(file),
-    }
-}
-
 /// Takes over the stages of a previous run that are up to date and intact. Returns the others,
 /// each with its reason.
 fn inherit(
@@ -234,6 +220,11 @@ fn inherit(
             "this run was made with other weights ({}). Choose another --out",
             previous.manifest.study.model.id
         );
+        return Err(Error::file(&folder.root, problem));
+    }
+    let stops = &previous.manifest.model.stop_tokens;
+    if stops.is_some() && *stops != folder.manifest.model.stop_tokens {
+        let problem = "this run's model had other stop tokens. Choose another --out";
         return Err(Error::file(&folder.root, problem));
     }
     let mut outdated = Vec::new();
@@ -259,7 +250,19 @@ fn inherit(
         };
         outdated.push((old.stage, reason));
     }
+    credit_earlier_work(&mut folder.manifest, &previous.manifest);
     Ok(outdated)
+}
+
+/// A run names the devices that made its results, and not one that only opened it.
+fn credit_earlier_work(manifest: &mut Manifest, previous: &Manifest) {
+    if manifest.stages.iter().all(|record| record.finished) {
+        (manifest.device, manifest.versions) = (previous.device.clone(), previous.versions.clone());
+    } else if manifest.stages.iter().any(|record| record.units_done > 0.0) {
+        let is_same = previous.device.ends_with(&manifest.device);
+        let later = if is_same { String::new() } else { format!("; then {}", manifest.device) };
+        manifest.device = format!("{}{later}", previous.device);
+    }
 }
 
 /// `name`, or if that is taken, the first of `name-2`, `name-3` and so on that is not.

@@ -7,7 +7,8 @@ use shared::{
     geometry::Geometry,
     manifest::{Manifest, Stage},
     results::dynamics::{self, Opinion},
-    study::{ActivationSettings, Device, Dtype, ModelSettings, Study},
+    site::{Part, Site},
+    study::{ActivationSettings, Device, Dtype, ModelSettings, SteeringSettings, Study},
 };
 
 use super::{Prepared, Run, Scope};
@@ -106,12 +107,30 @@ fn leave_out_what_cannot_be_asked(study: &mut Study, model: &Geometry) {
         .map(|evals| &mut evals.edits)
         .chain(study.answer_lens.iter_mut().map(|lens| &mut lens.edits));
     edits.for_each(|edits| edits.retain(|edit| Push::read(edit, model).is_ok()));
+    if let Some(SteeringSettings { depths: Some(depths), .. }) = &mut study.steering {
+        let only = Some(model.last_loop());
+        depths.retain(|&depth| model.check(Site { point: Part::Resid.at(depth), only }).is_ok());
+        if depths.is_empty() {
+            (study.steering, study.detection) = (None, None);
+        }
+    }
     if let Some(ActivationSettings { sites: Some(sites), tier, .. }) = &mut study.activations {
         sites.retain(|site| model.expand(std::slice::from_ref(site)).is_ok());
         if sites.is_empty() && tier.is_none() {
             (study.activations, study.probes, study.label_probes) = (None, None, None);
         }
     }
+}
+
+/// Moves away the runs of opinions that the study no longer asks for, as nothing keeps them up to date.
+pub(super) fn set_aside_others(asked: &[Prepared], folder: &RunFolder) -> Result<()> {
+    for entry in folder.root.join(FOLDER).read_dir().into_iter().flatten().flatten() {
+        if asked.iter().all(|opinion| opinion.root != entry.path()) {
+            let name = entry.file_name().display().to_string();
+            folder.set_aside(&format!("{FOLDER}/{name}"), &format!("opinion-{name}"))?;
+        }
+    }
+    Ok(())
 }
 
 /// Runs each in turn, so that only one model is in memory, and sets their figures side by side.

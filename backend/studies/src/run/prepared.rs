@@ -162,6 +162,8 @@ impl Prepared {
 
     /// A record for each stage. Its key covers the model, its own settings and its input's key.
     pub(super) fn stages(&self, model: &ModelRecord) -> Result<Vec<StageRecord>> {
+        // Other stop tokens are refused outright, as other weights are.
+        let model = ModelRecord { stop_tokens: None, ..model.clone() };
         let mut records: Vec<StageRecord> = Vec::new();
         for experiment in &self.experiments {
             let (stage, input) = (experiment.stage(), experiment.input());

@@ -17,7 +17,10 @@ pub fn show(result: Arc<AnswerLens>) -> AnyView {
         "cut",
         result.cuts.iter().map(|cut| format!("{:.0}%", 100.0 * cut.share)).collect(),
     );
-    let sample = format!("{} questions. Bars are 95% intervals.", result.questions);
+    let sample = format!(
+        "{} questions, of which the model answered {}. Bars are 95% intervals.",
+        result.questions, result.answered
+    );
     let shifts = result.cuts.iter().flat_map(|cut| cut.edits.iter().map(move |shift| (cut, shift)));
     let rows: Vec<_> = shifts
         .map(|(cut, shift)| {

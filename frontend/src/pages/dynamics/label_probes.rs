@@ -49,9 +49,10 @@ fn sample(probe: &LabelProbe, result: &ProbeResult) -> String {
 }
 
 fn by_site(probes: &[&LabelProbe]) -> Option<AnyView> {
-    let bests = probes.iter().filter_map(|probe| Some((probe, probe.best()?)));
-    let (probe, (index, best)) =
-        bests.max_by(|a, b| a.1.1.test_accuracy.total_cmp(&b.1.1.test_accuracy))?;
+    let lasts = probes.iter().filter_map(|probe| probe.loops.last());
+    let (probe, last) = (probes.first()?, lasts.clone().next()?);
+    let accuracies = lasts.map(|last| last.test_accuracy);
+    let (low, high) = (accuracies.clone().reduce(f64::min)?, accuracies.reduce(f64::max)?);
     let of_loop = |index: usize| {
         let points = (0..)
             .map(f64::from)
@@ -62,21 +63,20 @@ fn by_site(probes: &[&LabelProbe]) -> Option<AnyView> {
     };
     let series = (0..probes.iter().map(|probe| probe.loops.len()).max()?)
         .map(of_loop)
-        .chain([Series::level("chance", best.chance)])
+        .chain([Series::level("chance", last.chance)])
         .collect();
     let x = Axis::Names("site".into(), probes.iter().map(|probe| probe.site.to_string()).collect());
     let reading = format!(
-        "The highest of these accuracies for “{}” is at {} in loop {}: {}, where chance is {}.",
+        "In the last loop, the accuracy for “{}” runs from {} to {} over the sites, where chance is {}.",
         probe.label,
-        probe.site,
-        index + 1,
-        best.accuracy().percent(),
-        percent(best.chance)
+        percent(low),
+        percent(high),
+        percent(last.chance)
     );
     Some(figure(
         "Label by site and loop",
         reading,
-        sample(probe, best),
+        sample(probe, last),
         Plot { x, y: Axis::new("held-out accuracy", Unit::Share), series },
     ))
 }
@@ -89,30 +89,29 @@ fn with_controls(probe: &LabelProbe) -> Option<AnyView> {
         ("position only", "2 3", |result| result.controls.as_ref()?.position_only),
         ("token only", "8 3 2 3", |result| result.controls.as_ref()?.token_only),
     ];
-    let (index, best) = probe.best()?;
+    let last = probe.loops.last()?;
     let (name, strongest) = controls
         .iter()
-        .filter_map(|(name, _, pick)| Some((name, pick(best)?.value)))
+        .filter_map(|(name, _, pick)| Some((name, pick(last)?.value)))
         .max_by(|a, b| a.1.total_cmp(&b.1))?;
     let mut series = vec![Series::new("probe", probe.loops.iter().map(ProbeResult::accuracy))];
     series.extend(controls.map(|(name, dashes, pick)| {
         Series::new(name, probe.loops.iter().filter_map(pick)).control(dashes)
     }));
-    series.push(Series::level("chance", best.chance));
+    series.push(Series::level("chance", last.chance));
     let reading = format!(
-        "At {} in loop {}, the probe gets {} and its best control, {name}, {}. Chance is {}.",
+        "At {} in the last loop, the probe gets {} and its best control, {name}, {}. Chance is {}.",
         probe.site,
-        index + 1,
-        percent(best.test_accuracy),
+        percent(last.test_accuracy),
         percent(strongest),
-        percent(best.chance)
+        percent(last.chance)
     );
     let plot = Plot {
         x: Axis::loops(probe.loops.len()),
         y: Axis::new("held-out accuracy", Unit::Share),
         series,
     };
-    Some(figure("Label beside its controls", reading, sample(probe, best), plot))
+    Some(figure("Label beside its controls", reading, sample(probe, last), plot))
 }
 
 fn transfer(probe: &LabelProbe) -> Option<AnyView> {

@@ -44,16 +44,20 @@ fn reading(score: &Score) -> String {
     let Score { bank, correct, wrong, cut_off, .. } = score;
     let accuracy =
         score.accuracy.map(|accuracy| format!(": {}", accuracy.percent())).unwrap_or_default();
-    format!("On {bank}, {correct} are correct, {wrong} wrong and {cut_off} cut off{accuracy}.")
+    let rest = match score.lacks_stops {
+        true => format!(" and {wrong} wrong or cut off"),
+        false => format!(", {wrong} wrong and {cut_off} cut off"),
+    };
+    format!("On {bank}, {correct} are correct{rest}{accuracy}.")
 }
 
 fn results(summary: Arc<EvalSummary>) -> AnyView {
     let row = |s: &Score| {
-        let counts = [s.loops, s.questions, s.correct, s.wrong, s.cut_off, s.ungraded]
-            .map(|count| count.to_string());
+        let counts = [s.loops, s.questions, s.correct, s.wrong].map(|count| count.to_string());
         [
             &[s.bank.clone()][..],
             &counts,
+            &[s.cut_off_text(), s.ungraded.to_string()],
             &[s.accuracy.map_or("not graded".into(), |accuracy| accuracy.percent())],
         ]
         .concat()

@@ -204,28 +204,25 @@ impl Settings {
             return Err(Refusal::bad(problem));
         }
 
-        let seed =
-            self.seed.map_or_else(|| getrandom::u64().unwrap_or_default(), |seed| seed as u64);
         let (prompt_tokens, mut requests) = (prompts.iter().map(Vec::len).sum(), Vec::new());
         let mut places = 0;
         for tokens in prompts {
             let mut request = Request { tokens, loops: self.loops, ..Request::default() };
-            let site = Site {
-                point: Point::Logits,
-                only: Some(engine::validate(&live.model.geometry, &request)?.last_loop()),
-            };
+            let site =
+                Site { point: Point::Logits, only: Some(live.geometry(&request)?.last_loop()) };
             let positions = Spans::starting_at(if echo { 0 } else { request.tokens.len() - 1 });
             request.taps.extend(logprobs.map(|top| Tap {
                 site,
                 positions,
                 read: Read::Readout { top: top.max(1) },
             }));
-            request.edits =
-                live.edits(self.steer.as_deref().unwrap_or_default(), &request.tokens, self.loops)?;
             let max_tokens = self.max_tokens.map_or_else(
                 || live.limits.room(&request).map(|room| room.clamp(1, usual_cap)),
                 Ok,
             )?;
+            // A seed gives each prompt the reply that it would get alone. With none, all are independent.
+            let seed =
+                self.seed.map_or_else(|| getrandom::u64().unwrap_or_default(), |seed| seed as u64);
             let sampling = |unit: usize| Sampling {
                 temperature: self.temperature.unwrap_or(1.0),
                 // OpenAI allows a top-p of 0, which leaves the likeliest token.
@@ -237,6 +234,8 @@ impl Settings {
                 unit: unit as u64,
                 ..Sampling::greedy(max_tokens)
             };
+            request.sampling = (max_tokens > 0).then(|| sampling(0));
+            request.edits = live.edits(self.steer.as_deref().unwrap_or_default(), &request)?;
             places += samples * live.places_for(&request)?;
             require_room(places)?;
             requests.extend((0..samples).map(|unit| Request {

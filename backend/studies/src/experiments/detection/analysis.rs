@@ -1,12 +1,13 @@
 //! Probes for "this text was steered": within a concept, across concepts, and leaving one out.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 use shared::{
     auc::{Scored, roc},
     probe::{Example, Features, Probe},
-    results::detection::{BASELINES, Detection, DetectionTest, ScoredText},
+    results::detection::{BASELINES, Contrast, Detection, DetectionTest, ScoredText},
+    stats::{Estimate, GroupedMean},
     vector,
 };
 
@@ -141,7 +142,7 @@ impl<'a> Analysis<'a> {
             .map(|&(text, _)| sample(text.clone()))
             .collect();
         Self {
-            result: Detection { tokens, texts: texts.len(), tests: Vec::new(), samples },
+            result: Detection { tokens, texts: texts.len(), samples, ..Detection::default() },
             texts,
             concepts,
             l2,
@@ -161,6 +162,7 @@ impl<'a> Analysis<'a> {
             concepts
                 .iter()
                 .for_each(|tested| self.test(reader, Some(concept), tested, &scores, converged));
+            self.contrast(reader, concept, &scores);
             if concept == concepts[0] && !reader.projected_out {
                 self.result.samples.iter_mut().zip(scores).for_each(|(sample, scores)| {
                     _ = sample.scores.insert(reader.name.clone(), scores)
@@ -207,6 +209,30 @@ impl<'a> Analysis<'a> {
         ))
     }
 
+    /// Each of the concept's pushes against each unsteered condition.
+    fn contrast(&mut self, reader: &Reader, concept: &String, scores: &[Vec<f32>]) {
+        let Detection { samples, contrasts, .. } = &mut self.result;
+        let conditions = |steered: Option<&String>| {
+            let texts = samples.iter().filter(|text| text.steered.as_ref() == steered);
+            BTreeSet::from_iter(texts.map(|text| &text.condition))
+        };
+        for steered in conditions(Some(concept)) {
+            for unsteered in conditions(None) {
+                let is_tested = |text: &ScoredText| [steered, unsteered].contains(&&text.condition);
+                let tested = samples.iter().zip(scores).filter(|(text, _)| is_tested(text));
+                let auc = roc(tested.map(whole_text).collect(), self.seed);
+                contrasts.extend(auc.map(|(text_auc, _)| Contrast {
+                    reader: reader.name.clone(),
+                    projected_out: reader.projected_out,
+                    concept: concept.clone(),
+                    steered: steered.clone(),
+                    unsteered: unsteered.clone(),
+                    text_auc,
+                }));
+            }
+        }
+    }
+
     fn test(
         &mut self,
         reader: &Reader,
@@ -219,23 +245,11 @@ impl<'a> Analysis<'a> {
             self.result.samples.iter().zip(scores).filter(|(text, _)| {
                 text.steered.as_ref().is_none_or(|concept| concept == tested_on)
             });
-        let scored = |text: &ScoredText, score: f64| Scored {
-            score,
-            is_positive: text.steered.is_some(),
-            group: text.prompt / 4,
-        };
         let by_token = tested
             .clone()
             .flat_map(|(text, scores)| scores.iter().map(move |&score| scored(text, score.into())))
             .collect();
-        let by_text: Vec<_> = tested
-            .map(|(text, scores)| {
-                scored(
-                    text,
-                    scores.iter().map(|&s| f64::from(s)).sum::<f64>() / scores.len() as f64,
-                )
-            })
-            .collect();
+        let by_text: Vec<_> = tested.map(whole_text).collect();
         let test_texts = Some(by_text.len());
         if let Some(((token_auc, _), (text_auc, roc))) =
             roc(by_token, self.seed).zip(roc(by_text, self.seed))
@@ -254,6 +268,32 @@ impl<'a> Analysis<'a> {
             });
         }
     }
+}
+
+fn scored(text: &ScoredText, score: f64) -> Scored {
+    Scored { score, is_positive: text.steered.is_some(), group: text.prompt / 4 }
+}
+
+/// A text scores its mean token probability.
+fn whole_text((text, scores): (&ScoredText, &Vec<f32>)) -> Scored {
+    scored(text, scores.iter().map(|&score| f64::from(score)).sum::<f64>() / scores.len() as f64)
+}
+
+/// The mean of each condition's losses, with an interval over prompts.
+pub fn surprise_by_condition(
+    texts: &[Text],
+    losses: &[Vec<f32>],
+    seed: u64,
+) -> Vec<(String, Estimate)> {
+    let mut means = BTreeMap::<_, GroupedMean>::new();
+    for (text, losses) in texts.iter().zip(losses) {
+        let mean = means.entry(&text.condition).or_default();
+        losses.iter().for_each(|&loss| mean.add(text.prompt, loss.into()));
+    }
+    means
+        .into_iter()
+        .filter_map(|(name, mean)| Some((name.clone(), mean.estimate(seed)?)))
+        .collect()
 }
 
 #[cfg(test)]

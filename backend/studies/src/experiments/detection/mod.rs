@@ -2,6 +2,9 @@
 //! model, whose activations are probed for which was which.
 
 mod analysis;
+mod prompts;
+
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -10,7 +13,7 @@ use shared::{
     request::{Read, Request, Sampling, Spans, Tap},
     results::detection::{Detection, RESULTS},
     site::{Part, Point, Site},
-    study::{ChatSettings, DetectionSettings},
+    study::DetectionSettings,
 };
 
 use super::{
@@ -23,19 +26,8 @@ use crate::{
     folder::Desk,
 };
 use analysis::{Reader, Text};
+use prompts::TONES;
 
-const TOPICS: &str = include_str!("../../../data/topics.txt");
-const FRAMES: [&str; 3] = [
-    "Write a few sentences about {}.",
-    "Describe {} in a short paragraph.",
-    "Tell a very short story set around {}.",
-];
-/// The conditions that are not steered, and what each adds to the prompt.
-const TONES: [(&str, &str); 3] = [
-    ("natural", ""),
-    ("asked negative", " Use a gloomy, negative tone."),
-    ("asked positive", " Use a cheerful, positive tone."),
-];
 const TEXTS: &str = "detection/texts.jsonl";
 
 /// A unit is a prompt, under every condition. Its part is the texts as JSON, a zero byte, and
@@ -63,8 +55,7 @@ struct Written {
 
 impl SelfDetection {
     pub fn new(settings: &DetectionSettings, vectors: &Vectors, context: &Context) -> Result<Self> {
-        let topics: Vec<_> = TOPICS.lines().collect();
-        let most = topics.len() * FRAMES.len();
+        let most = prompts::count();
         require!(
             (2..=most).contains(&settings.prompts) && !settings.pushes.is_empty(),
             "[detection] needs a push, and from 2 to {most} prompts"
@@ -80,18 +71,8 @@ impl SelfDetection {
                 ))
             })
         };
-        let chat = ChatSettings { prefill: None, ..context.study.chat.clone() };
-        let prompt = |index: usize| -> Result<Vec<_>> {
-            // Topics go in fours, so that a held-out prompt's topic is held out in every frame.
-            let question = FRAMES[(index / topics.len() + index) % FRAMES.len()]
-                .replace("{}", topics[index % topics.len()]);
-            TONES
-                .iter()
-                .map(|(_, tone)| {
-                    Ok(context.checkpoint.prompt(&format!("{question}{tone}"), &chat)?)
-                })
-                .collect()
-        };
+        let chat = (!settings.openings).then_some(&context.study.chat);
+        let prompt = |index| prompts::tokens(index, chat, context.checkpoint);
         let (model, depth) = (context.model, vectors.concepts[0].1[0]);
         let in_loops =
             model.each_loop().map(|only| Site { point: Part::Resid.at(depth), only: Some(only) });
@@ -224,7 +205,7 @@ impl Experiment for SelfDetection {
             let text = |(&(prompt, condition), reply): (&(usize, usize), &engine::Outcome)| {
                 let push = condition.checked_sub(TONES.len());
                 let condition = push.map_or_else(
-                    || TONES[condition].0.into(),
+                    || TONES[condition].into(),
                     |push| self.settings.pushes[push].clone(),
                 );
                 let pieces =
@@ -304,7 +285,8 @@ impl Experiment for SelfDetection {
         }
         analysis.add(&Reader::bag_of_words(&texts));
         analysis.add(&Reader::surprise(surprise.concat()));
-        store(&mut lab.desk, &analysis.result)
+        let surprise = analysis::surprise_by_condition(&texts, &surprise, self.seed);
+        store(&mut lab.desk, &Detection { surprise, ..analysis.result })
     }
 }
 
@@ -315,6 +297,10 @@ pub(crate) fn store(desk: &mut Desk, detection: &Detection) -> Result<()> {
             .as_ref()
             .map(|concept| format!("{}, {concept} to {}: text AUC", test.reader, test.tested_on));
         name.into_iter().for_each(|name| desk.figure(name, Some(test.text_auc.value)));
+    }
+    for concept in BTreeSet::from_iter(detection.tests.iter().map(|test| &test.tested_on)) {
+        let auc = detection.reading(Some(concept)).map(|(auc, _)| auc);
+        desk.figure(format!("last loop, {concept} to {concept}: text AUC"), auc);
     }
     desk.write(RESULTS, json!(detection).to_string().as_bytes())
 }

@@ -11,7 +11,7 @@ use shared::{
     request::Request,
     results::{
         dynamics::{self, AnswerLens, AnswerShift, Cut},
-        evals::{Sequence, Task},
+        evals::{Sequence, Standing, Task},
     },
     stats::Estimate,
     study::AnswerLensSettings,
@@ -156,8 +156,10 @@ impl Answers {
 
     fn score(&self, lab: &mut Lab, question: &Question, reply: &Sequence) -> Result<Vec<Scores>> {
         let tokenizer = &lab.checkpoint.tokenizer;
-        let (reasoning, own) =
-            (self.reasoning(reply, tokenizer), reply.grade.as_ref().and_then(|grade| grade.answer));
+        let reasoning = self.reasoning(reply, tokenizer);
+        // The last number of a reply that was cut off is not its answer.
+        let grade = reply.grade.as_ref().filter(|_| reply.standing() != Standing::CutOff);
+        let own = grade.and_then(|grade| grade.answer);
         let mut requests = Vec::new();
         for cut in &self.cuts {
             let kept = &reply.ids[..(cut * reasoning as f64).round() as usize];
@@ -278,6 +280,7 @@ impl Experiment for Answers {
         };
         let result = AnswerLens {
             questions: parts.len(),
+            answered: parts.iter().filter(|cuts| !cuts[0].own.is_empty()).count(),
             cuts: self.cuts.iter().enumerate().map(cut).collect(),
         };
         for Cut { share, margin, .. } in &result.cuts {

@@ -66,18 +66,18 @@ impl LabelProbes {
 
         let questions: Vec<_> = context.outlines.iter().map(|outline| &outline.question).collect();
         let columns = labels::of(&questions, settings.file.as_deref().map(Path::new))?;
-        let banks =
-            context.study.evals.iter().flat_map(|evals| &evals.banks).map(|bank| bank.name.clone());
-        let banks: HashMap<_, _> = banks.enumerate().collect();
+        // Replayed sequences know their bank only by its place.
+        let bank = |index: usize| {
+            let named = context.study.evals.as_ref().map(|evals| evals.banks[index].name.clone());
+            Some(named.unwrap_or(format!("bank {index}")))
+        };
         let label = |name: &String| {
             let name = name.trim().to_lowercase();
             let values = match (columns.get(&name), name.as_str()) {
                 (Some(values), _) => values.clone(),
-                (None, "bank") => context
-                    .outlines
-                    .iter()
-                    .map(|outline| banks.get(&outline.bank).cloned())
-                    .collect(),
+                (None, "bank") => {
+                    context.outlines.iter().map(|outline| bank(outline.bank)).collect()
+                }
                 (None, "correct") => {
                     let is_graded = context.study.evals.is_some()
                         || questions.iter().any(|question| question.task.is_some());

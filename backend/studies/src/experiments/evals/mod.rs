@@ -13,7 +13,7 @@ use shared::{
     manifest::Stage,
     request::{Request, Sampling, Spans},
     results::evals::{EvalSummary, REPLIES, SUMMARY, Sequence, Task},
-    study::{ChatSettings, EvalSettings, ModelSettings, Store, Study, Tier},
+    study::{ChatSettings, EvalSettings, ModelSettings, PythonSettings, Store, Study, Tier},
 };
 
 use super::{Experiment, Outline, text};
@@ -222,7 +222,22 @@ impl Experiment for Evals {
         let python = &self.settings.python;
         let limits =
             self.python.as_ref().map(|_| (python.sandbox, python.seconds, python.memory_mib));
-        json!([names, self.questions, self.conditions, self.settings.samples, limits])
+        let mut settings = vec![
+            json!(names),
+            json!(self.questions),
+            json!(self.conditions),
+            json!(self.settings.samples),
+            json!(limits),
+        ];
+        // The usual interpreter adds nothing, so that the keys of stored runs hold.
+        if let Some(found) = &self.python {
+            settings.extend(
+                (python.program != PythonSettings::default().program)
+                    .then(|| json!(python.program)),
+            );
+            settings.extend(found.obstacle().map(|_| json!("ungraded")));
+        }
+        settings.into()
     }
 
     fn units(&self) -> usize {
@@ -230,9 +245,11 @@ impl Experiment for Evals {
     }
 
     fn bytes(&self) -> u64 {
-        // A token takes about this much, as an id and as text.
-        let of_first_replies: usize =
-            self.outlines().iter().map(|outline| 16 * outline.longest()).sum();
+        // A token takes about 16 bytes, as an id and as text. A part fills at least a block of the disk.
+        let of_reply = |outline: &Outline| {
+            4096 + json!(outline.question).to_string().len() + 16 * outline.longest()
+        };
+        let of_first_replies: usize = self.outlines().iter().map(of_reply).sum();
         (of_first_replies * self.settings.samples * self.conditions.len()) as u64
     }
 

@@ -69,6 +69,7 @@ pub fn score(bank: &str, loops: usize, cap: usize, replies: &[&Mark]) -> Score {
         correct,
         wrong,
         cut_off,
+        lacks_stops: false,
         ungraded,
         accuracy: within(cap),
         by_budget: budgets

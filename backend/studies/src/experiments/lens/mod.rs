@@ -216,6 +216,8 @@ impl Store {
             desk.figure(format!("loop {n}: lens accuracy"), Some(each.accuracy.value));
             desk.figure(format!("loop {n}: agreement with the last"), Some(each.agreement.value));
         }
+        let last = kinds.first().and_then(|all| all.loops.last());
+        desk.figure("last loop: lens accuracy".into(), last.map(|last| last.accuracy.value));
         desk.write_json(SUMMARY, &LensSummary { kinds, sequences: self.sequences })
     }
 }

@@ -1,14 +1,13 @@
 //! What a steering vector does: a sweep with controls, its decay, and text written under it.
 
 mod decay;
-
 mod sweep;
 
 use serde_json::{Value, json};
 use shared::{
     manifest::Stage,
     request::{Request, Sampling},
-    results::steering::{SWEEPS, Sample, Sweep, injection_name},
+    results::steering::{SWEEPS, Sample, Sweep, USUAL_SPAN, injection_name},
     study::{ChatSettings, SteeringSettings},
 };
 
@@ -42,6 +41,10 @@ struct Subject<'a> {
 }
 
 impl Subject<'_> {
+    fn blank(&self) -> Sweep {
+        Sweep { concept: self.concept.name.clone(), depth: self.depth, ..Sweep::default() }
+    }
+
     /// A random direction is the same for every concept and strength.
     fn random(&self, index: usize, of: &Direction) -> Vec<f32> {
         let place = [index, self.depth, of.site.only.map_or(0, |only| only.index())];
@@ -135,22 +138,17 @@ impl Experiment for Steering {
     fn work(&self, lab: &mut Lab, units: &[usize]) -> Result<()> {
         for &unit in units {
             let (concept, depth) = &self.units[unit];
-            let mut result =
-                Sweep { concept: concept.name.clone(), depth: *depth, ..Sweep::default() };
-            if concept.has_readout() {
-                let subject = Subject {
-                    concept,
-                    depth: *depth,
-                    directions: Direction::read(lab.desk.folder, &concept.name, *depth)?,
-                    seed: self.seed,
-                };
-                sweep::run(lab, &subject, &self.settings, &self.neutral, &mut result)?;
-                (result.decay, result.samples) =
-                    (decay::run(lab, &subject)?, self.samples(lab, &subject)?);
+            let directions = Direction::read(lab.desk.folder, &concept.name, *depth)?;
+            let subject = Subject { concept, depth: *depth, directions, seed: self.seed };
+            let result = if concept.has_readout() {
+                let sweep = sweep::run(lab, &subject, &self.settings, &self.neutral)?;
+                let decay = decay::run(lab, &subject, self.settings.random)?;
+                Sweep { decay, samples: self.samples(lab, &subject)?, ..sweep }
             } else {
                 lab.desk.note(&format!("{}: a sweep needs test frames and a single-token word in each list, so it has none", concept.name));
                 lab.desk.advance(1.0, 0, "tokens")?;
-            }
+                subject.blank()
+            };
             lab.desk.parts.write_json(unit, &result)?;
         }
         Ok(())
@@ -164,14 +162,13 @@ impl Experiment for Steering {
 
 pub(crate) fn store(desk: &mut Desk, sweeps: &[Sweep]) -> Result<()> {
     for sweep in sweeps {
-        for inject in sweep.injections() {
-            let name = format!(
-                "{} at resid.{}, {}: steering effect",
-                sweep.concept,
-                sweep.depth,
-                injection_name(inject)
-            );
-            desk.figure(name, sweep.specific_effect(inject, 0.2));
+        let injections = sweep.injections();
+        let named = injections.iter().map(|&inject| (injection_name(inject), inject));
+        let last = injections.iter().flatten().last().map(|&only| ("last loop".into(), Some(only)));
+        for (place, inject) in named.chain(last) {
+            let name =
+                format!("{} at resid.{}, {place}: steering effect", sweep.concept, sweep.depth);
+            desk.figure(name, sweep.net_change(inject, USUAL_SPAN));
         }
     }
     desk.write_json(SWEEPS, &sweeps)
