@@ -28,7 +28,8 @@ impl Layout {
         );
         let problem = match tokens {
             _ if header.order() == Order::Fortran => return Err(NpyError::FortranOrder),
-            _ if row_bytes == 0
+            // With no tokens, the file's size does not bound a row's.
+            _ if !(1..1 << 32).contains(&row_bytes)
                 || rows.saturating_mul(row_bytes).saturating_add(data_start) > size =>
             {
                 "it is empty or cut short"

@@ -193,6 +193,15 @@ mod tests {
         assert!(matches!(Array::parse(&file), Err(NpyError::Short { .. })));
     }
 
+    #[test]
+    fn an_array_without_tokens_cannot_claim_rows_of_any_size() {
+        for file in
+            [header_of("|S4444444404444444444", &[0, 2, 3]), header::<f32>(&[0, 1 << 31, 1 << 31])]
+        {
+            assert!(Layout::parse(&file, file.len() as u64, None).is_err());
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 256, rng_seed: RngSeed::Fixed(0), ..ProptestConfig::default() })]
 
