@@ -111,11 +111,7 @@ impl Matrix {
         let (panel, stride) = (self.isa.panel(), out.stride);
         assert!(self.panels * panel <= stride);
         let (values, size) = (&Disjoint::new(out.all_mut()), depth * panel);
-        let together = match x.count {
-            ..=2 => 4,
-            3..=4 => panel.div_ceil(16),
-            _ => 1,
-        };
+        let together = if x.count <= 2 { 4 } else { 1 };
         let per_task = (TASK_BYTES / (size * size_of::<E>())).max(1).next_multiple_of(together);
         threads::each(self.panels.div_ceil(per_task), |task| {
             let first = task * per_task;

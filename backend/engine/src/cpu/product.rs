@@ -9,10 +9,8 @@ use super::{
     stored::Operand,
 };
 
-/// How far ahead of its reading a panel is prefetched, in bytes, by the panels in its tile.
-const fn ahead(panels: usize) -> usize {
-    if panels == 1 { 4096 } else { 2048 / panels }
-}
+/// How far ahead of their reading a tile's panels are prefetched, in bytes between them.
+const AHEAD: usize = 8192;
 
 /// `count` panels of `depth` rows each, which start `stride` values apart.
 #[derive(Clone, Copy)]
@@ -84,10 +82,8 @@ unsafe fn tiles<S: Lanes, E: Operand>(simd: S, x: Rows, panels: Panels<E>, out: 
             match (rows, has_registers) {
                 (1, _) => strip::<S, E, 1, 4>(simd, x, row, panels, out, fetch),
                 (2, _) => strip::<S, E, 2, 2>(simd, x, row, panels, out, fetch),
-                (3, true) => strip::<S, E, 3, 2>(simd, x, row, panels, out, fetch),
-                (4, true) => strip::<S, E, 4, 2>(simd, x, row, panels, out, fetch),
-                (3, false) => strip::<S, E, 3, 1>(simd, x, row, panels, out, fetch),
-                (4, false) => strip::<S, E, 4, 1>(simd, x, row, panels, out, fetch),
+                (3, _) => strip::<S, E, 3, 1>(simd, x, row, panels, out, fetch),
+                (4, _) => strip::<S, E, 4, 1>(simd, x, row, panels, out, fetch),
                 (5, _) => strip::<S, E, 5, 1>(simd, x, row, panels, out, fetch),
                 (6, _) | (_, false) => strip::<S, E, 6, 1>(simd, x, row, panels, out, fetch),
                 (7, true) => strip::<S, E, 7, 1>(simd, x, row, panels, out, fetch),
@@ -151,7 +147,7 @@ unsafe fn tile<S: Lanes, E: Operand, const R: usize, const P: usize>(
         }
         let inputs = x.values.as_ptr().add(row * x.stride);
         let weights = panels.values.as_ptr().add(panel * panels.stride);
-        let ahead = panels.next.map_or(ahead(P), |next| {
+        let ahead = panels.next.map_or(AHEAD / P, |next| {
             next.as_ptr().addr().wrapping_sub(panels.values.as_ptr().addr())
         });
         let mut step = std::convert::identity(
@@ -166,8 +162,8 @@ unsafe fn tile<S: Lanes, E: Operand, const R: usize, const P: usize>(
                 let mut columns = [[simd.splat_f32s(0.0); 2]; P];
                 for p in 0..P {
                     let at = weights.add(p * panels.stride + k * width);
-                    if starts_a_line {
-                        simd.prefetch(at.wrapping_byte_add(ahead));
+                    for line in (0..width * size_of::<E>()).step_by(64).filter(|_| starts_a_line) {
+                        simd.prefetch(at.wrapping_byte_add(ahead.wrapping_add(line)));
                     }
                     columns[p] = E::load(simd, at);
                 }
