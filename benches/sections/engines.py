@@ -113,9 +113,9 @@ def compare(runner: Runner, model: object, plan: Plan) -> str:
         median(llama[0] or [0]) * weights,
     )
     limit = bandwidth / weights
-    looplens, transformers, cpp = (
+    usual, looplens, transformers, cpp = (
         f"{median(rates) / limit:.0%}" if rates else "not run"
-        for rates in (ours[0], cells[0]["rates"], llama[0])
+        for rates in (by_type[0][0], ours[0], cells[0]["rates"], llama[0])
     )
     rows = [
         [
@@ -131,7 +131,7 @@ def compare(runner: Runner, model: object, plan: Plan) -> str:
         )
     ]
     rows.insert(
-        1, ["Its share of the bandwidth limit", "", looplens, transformers, "", cpp, "", ""]
+        1, ["Its share of the bandwidth limit", usual, looplens, transformers, "", cpp, "", ""]
     )
     header = [
         "Tokens/s",

@@ -84,7 +84,8 @@ def measure(runner: Runner) -> str:
     header = ["looplens, seconds", "PyTorch, seconds", "Ratio", "Core rows run", "Without sharing"]
     return (
         f"A sweep of looped SmolLM2 at `resid.{DEPTH}`, in f32: {len(SENTIMENT['test_frames'])}"
-        f" prompts, {len(ALPHAS)} alphas, each loop and all, and {2 + RANDOM} directions.\n"
+        f" prompts, {len(ALPHAS)} alphas, each loop and all, and {2 + RANDOM} directions."
+        " Both sides also try each loop's vector in the others, which the rows leave out.\n"
         "PyTorch is batched and computes only the logits that it needs; every row runs the whole"
         " model. looplens's stage also follows decay and writes sample texts, so its sweep is the"
         f" stage's {spread(whole)} s less the same stage with no alphas."

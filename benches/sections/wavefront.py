@@ -31,8 +31,12 @@ def measure(runner: Runner) -> str:
         )
     bad = in_turns(runner, FEW_TOKENS)
 
-    bandwidth = median(result["bandwidth"] for results in good + bad for result in results)
-    limit = bandwidth / good[1][0]["weight_bytes_per_token"]
+    # Bandwidth drifts, and the limit cannot be less than what plain decoding reached.
+    weights = good[1][0]["weight_bytes_per_token"]
+    read = median(result["bandwidth"] for results in good + bad for result in results)
+    reached = (median(run["tokens_per_second"][0] for run in plain) for _, plain in (good, bad))
+    limit = max(read / weights, *reached)
+    bandwidth = limit * weights
     rows = []
     for label, results in {"Synthetic, loops mostly agree": good, "Synthetic, random": bad}.items():
         wave, plain = ([run["tokens_per_second"][0] for run in runs] for runs in results)
