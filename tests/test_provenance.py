@@ -36,6 +36,8 @@ def test_a_run_names_the_devices_that_worked_on_it(tmp_path):
         "a card",
         {"looplens": "0.0.1"},
     )
+    looplens(*study(tmp_path, **tables, attention={}), "--set-up")
+    assert read_json(manifest)["device"] == "a card"
     for more in {"attention": {}}, {"attention": {}, "exit_gate": {}}:
         looplens(*study(tmp_path, **tables, **more))
         assert read_json(manifest)["device"] == f"a card; then {here}"

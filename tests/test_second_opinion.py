@@ -98,8 +98,9 @@ def test_opinions_resume_and_follow_their_settings(tmp_path):
     assert results(two, "attention")["extent"]["tokens"] == 6
     assert changed["2-loops"] == figures(two) != first["2-loops"]
 
+    (two.parent / "notes").touch()
     run(4, [2])
-    assert sorted(path.name for path in two.parent.iterdir()) == ["2-loops", "unlooped"]
+    assert sorted(path.name for path in two.parent.iterdir()) == ["2-loops", "notes", "unlooped"]
     assert (
         results(tmp_path / "run/superseded/opinion-3-loops-1", "attention")["extent"]["tokens"] == 6
     )

@@ -79,10 +79,11 @@ pub fn free_memory() -> usize {
     let own = Pid::from_u32(std::process::id());
     let sizes = ProcessRefreshKind::nothing().with_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, sizes);
-    let limits = system.process(own).into_iter().flat_map(|process| {
-        let group = process.cgroup_limits().map(|limits| (limits.total_memory, limits.rss));
-        group.into_iter().chain(ulimits(process))
-    });
+    let process = system.process(own);
+    // Its own group, and the root one, which is the container's.
+    let groups = process.and_then(Process::cgroup_limits).into_iter().chain(system.cgroup_limits());
+    let groups = groups.map(|limits| (limits.total_memory, limits.rss));
+    let limits = groups.chain(process.into_iter().flat_map(ulimits));
     let rooms = limits.map(|(limit, used)| limit.saturating_sub(used));
     rooms.fold(system.available_memory(), u64::min) as usize
 }

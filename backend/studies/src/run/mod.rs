@@ -138,7 +138,7 @@ impl Run {
             }
         }
         if shard.is_none() {
-            opinions::set_aside_others(&prepared.opinions, &folder)?;
+            opinions::set_aside_others(&prepared.opinions, &folder, observer)?;
         }
         if shard.is_none() || previous.is_none() {
             folder.save()?;
@@ -195,6 +195,10 @@ impl Run {
         let todo: Vec<_> =
             (0..record.units).filter(is_mine).filter(|&unit| !parts.has(unit)).collect();
 
+        let devices = &mut self.folder.manifest.device;
+        if !todo.is_empty() && !devices.ends_with(&self.engine.device) {
+            *devices += &format!("; then {}", self.engine.device);
+        }
         let desk = Desk::new(&mut self.folder, index, observer, is_shard)?;
         let mut lab = Lab { checkpoint: &self.prepared.checkpoint, engine: &mut self.engine, desk };
         lab.desk.record().units_done = (lab.desk.record().units - todo.len()) as f64;
@@ -250,19 +254,15 @@ fn inherit(
         };
         outdated.push((old.stage, reason));
     }
-    credit_earlier_work(&mut folder.manifest, &previous.manifest);
-    Ok(outdated)
-}
-
-/// A run names the devices that made its results, and not one that only opened it.
-fn credit_earlier_work(manifest: &mut Manifest, previous: &Manifest) {
-    if manifest.stages.iter().all(|record| record.finished) {
-        (manifest.device, manifest.versions) = (previous.device.clone(), previous.versions.clone());
-    } else if manifest.stages.iter().any(|record| record.units_done > 0.0) {
-        let is_same = previous.device.ends_with(&manifest.device);
-        let later = if is_same { String::new() } else { format!("; then {}", manifest.device) };
-        manifest.device = format!("{}{later}", previous.device);
+    // A run names what has worked on it, and not what only opened it.
+    let (new, old) = (&mut folder.manifest, &previous.manifest);
+    if new.stages.iter().any(|record| record.units_done > 0.0) {
+        new.device.clone_from(&old.device);
     }
+    if new.stages.iter().all(|record| record.finished) {
+        new.versions.clone_from(&old.versions);
+    }
+    Ok(outdated)
 }
 
 /// `name`, or if that is taken, the first of `name-2`, `name-3` and so on that is not.

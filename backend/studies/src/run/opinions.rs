@@ -5,7 +5,7 @@ use std::path::Path;
 use engine::checkpoint::Config;
 use shared::{
     geometry::Geometry,
-    manifest::{Manifest, Stage},
+    manifest::{self, Manifest, Stage},
     results::dynamics::{self, Opinion},
     site::{Part, Site},
     study::{ActivationSettings, Device, Dtype, ModelSettings, SteeringSettings, Study},
@@ -123,11 +123,22 @@ fn leave_out_what_cannot_be_asked(study: &mut Study, model: &Geometry) {
 }
 
 /// Moves away the runs of opinions that the study no longer asks for, as nothing keeps them up to date.
-pub(super) fn set_aside_others(asked: &[Prepared], folder: &RunFolder) -> Result<()> {
+pub(super) fn set_aside_others(
+    asked: &[Prepared],
+    folder: &RunFolder,
+    observer: &mut dyn Observer,
+) -> Result<()> {
     for entry in folder.root.join(FOLDER).read_dir().into_iter().flatten().flatten() {
-        if asked.iter().all(|opinion| opinion.root != entry.path()) {
-            let name = entry.file_name().display().to_string();
-            folder.set_aside(&format!("{FOLDER}/{name}"), &format!("opinion-{name}"))?;
+        let (root, name) = (entry.path(), entry.file_name().display().to_string());
+        if root.join(manifest::PATH).exists()
+            && asked.iter().all(|opinion| opinion.root != root)
+            && let Some(place) =
+                folder.set_aside(&format!("{FOLDER}/{name}"), &format!("opinion-{name}"))?
+        {
+            observer.note(&format!(
+                "The opinion `{name}` is no longer asked for, so it is now in {}",
+                place.display()
+            ));
         }
     }
     Ok(())

@@ -230,12 +230,8 @@ impl Experiment for Evals {
             json!(limits),
         ];
         // The usual interpreter adds nothing, so that the keys of stored runs hold.
-        if let Some(found) = &self.python {
-            settings.extend(
-                (python.program != PythonSettings::default().program)
-                    .then(|| json!(python.program)),
-            );
-            settings.extend(found.obstacle().map(|_| json!("ungraded")));
+        if self.python.is_some() && python.program != PythonSettings::default().program {
+            settings.push(json!(python.program));
         }
         settings.into()
     }
