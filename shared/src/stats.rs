@@ -97,6 +97,18 @@ impl GroupedMean {
     }
 }
 
+/// The mean of values that come in groups, with an interval from resampling the groups.
+pub fn grouped_mean<V: IntoIterator<Item = f64>>(
+    groups: impl IntoIterator<Item = V>,
+    seed: u64,
+) -> Option<Estimate> {
+    let mut mean = GroupedMean::default();
+    for (group, values) in groups.into_iter().enumerate() {
+        values.into_iter().for_each(|value| mean.add(group, value));
+    }
+    mean.estimate(seed)
+}
+
 fn pooled(groups: &[(f64, f64)], weights: &[f64]) -> Option<f64> {
     let (sum, count) = groups
         .iter()

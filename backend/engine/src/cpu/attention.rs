@@ -35,7 +35,7 @@ pub struct Pages {
 }
 
 #[derive(Clone, Copy)]
-struct Layout {
+pub struct Layout {
     isa: Isa,
     panel: usize,
     heads: usize,
@@ -46,6 +46,15 @@ struct Layout {
 }
 
 impl Layout {
+    pub fn new(isa: Isa, &Geometry { heads, kv_heads, head_dim, .. }: &Geometry) -> Self {
+        let panel = isa.panel();
+        Self { isa, panel, heads, kv_heads, head_dim, padded: head_dim.next_multiple_of(panel) }
+    }
+
+    pub fn less_padding(&self, bytes: usize) -> usize {
+        bytes / (self.head_dim + self.padded) * 2 * self.head_dim
+    }
+
     fn group(&self) -> usize {
         self.heads / self.kv_heads
     }
@@ -71,15 +80,7 @@ thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 
 impl Pages {
     pub fn new(isa: Isa, count: usize, model: &Geometry, precision: Precision) -> Self {
-        let (&Geometry { heads, kv_heads, head_dim, .. }, panel) = (model, isa.panel());
-        let layout = Layout {
-            isa,
-            panel,
-            heads,
-            kv_heads,
-            head_dim,
-            padded: head_dim.next_multiple_of(panel),
-        };
+        let layout = Layout::new(isa, model);
         let tensor = with_stored!(precision, |E| storage::zeros::<E>(layout.keys(count as u32, 0)));
         Self { layout, precision, tensor }
     }

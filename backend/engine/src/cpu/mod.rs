@@ -23,7 +23,7 @@ use crate::{
     kernels::{self, Kernels, Readings},
     plan::{Action, Draw, Hook, ReadoutJob, Step, Target},
 };
-use attention::Pages;
+use attention::{Layout, Pages};
 pub use bandwidth::read_bandwidth;
 use disjoint::Disjoint;
 pub use logits::sample;
@@ -41,9 +41,9 @@ impl Cpu {
         format!("cpu ({}, {} threads)", Isa::best().name(), rayon::current_num_threads())
     }
 
-    /// How much of a cache of this size holds numbers, since a head's values fill whole panels.
-    pub fn less_padding(bytes: usize, &Geometry { head_dim, .. }: &Geometry) -> usize {
-        bytes / (head_dim + head_dim.next_multiple_of(Isa::best().panel())) * 2 * head_dim
+    /// How much of a cache of this size holds numbers.
+    pub fn less_padding(bytes: usize, model: &Geometry) -> usize {
+        Layout::new(Isa::best(), model).less_padding(bytes)
     }
 }
 

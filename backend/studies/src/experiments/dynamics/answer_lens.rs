@@ -13,11 +13,11 @@ use shared::{
         dynamics::{self, AnswerLens, AnswerShift, Cut},
         evals::{Sequence, Standing, Task},
     },
-    stats::Estimate,
+    stats::{Estimate, grouped_mean},
     study::AnswerLensSettings,
 };
 
-use super::{continuation, mean, spread};
+use super::{continuation, spread};
 use crate::{
     Result,
     error::require,
@@ -210,7 +210,7 @@ impl Answers {
 
     fn summarise(&self, share: f64, questions: Vec<&Scores>) -> Cut {
         let over = |value: &dyn Fn(&Scores) -> Option<f64>| {
-            mean(questions.iter().map(|scores| value(scores)), self.seed)
+            grouped_mean(questions.iter().map(|scores| value(scores)), self.seed)
         };
         let by_loop = |value: fn(&Scores, usize) -> Option<f64>| {
             (0..self.model.loops).filter_map(|index| over(&|scores| value(scores, index))).collect()

@@ -10,12 +10,10 @@ use shared::{
     request::{Read, Request},
     results::dynamics::{self, Attention, Cells},
     site::Part,
+    stats::grouped_mean,
 };
 
-use super::{
-    excerpts::{Excerpt, Gathered, Measure},
-    mean,
-};
+use super::excerpts::{Excerpt, Gathered, Measure};
 use crate::{Result, experiments::Lab};
 
 #[derive(Serialize)]
@@ -111,7 +109,9 @@ impl Measure for Heads {
                 vec![sum / (part.queries * model.core.len() * model.heads) as f64; part.queries]
             };
             (1..model.loops)
-                .filter_map(|in_loop| mean(parts.iter().map(|part| of_part(part, in_loop)), seed))
+                .filter_map(|in_loop| {
+                    grouped_mean(parts.iter().map(|part| of_part(part, in_loop)), seed)
+                })
                 .collect()
         };
         let result = Attention {

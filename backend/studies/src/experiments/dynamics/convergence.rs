@@ -11,14 +11,12 @@ use shared::{
     request::{Read, Reading, Request},
     results::dynamics::{self, Convergence, LoopStep, TokenPath},
     site::{Part, Point, Site},
+    stats::grouped_mean,
     study::{ConvergenceSettings, ExcerptSettings},
     vector,
 };
 
-use super::{
-    excerpts::{Excerpt, Gathered, Measure, OnExcerpts},
-    mean,
-};
+use super::excerpts::{Excerpt, Gathered, Measure, OnExcerpts};
 use crate::{
     Result,
     error::require,
@@ -176,7 +174,7 @@ impl Measure for Settling {
     ) -> Result<()> {
         let step = |index: usize| {
             let of = |pick: fn(&Step) -> Option<f32>| {
-                mean(
+                grouped_mean(
                     parts.iter().map(|part| {
                         part.steps.iter().filter_map(|steps| pick(&steps[index]).map(f64::from))
                     }),
@@ -201,8 +199,11 @@ impl Measure for Settling {
                 .map(|a| (0..passes.len()).map(|b| likeness(a, b)).collect())
                 .collect(),
             passes,
-            between_tokens: mean(parts.iter().map(|part| part.between_tokens.clone()), seed)
-                .map(|mean| mean.value),
+            between_tokens: grouped_mean(
+                parts.iter().map(|part| part.between_tokens.clone()),
+                seed,
+            )
+            .map(|mean| mean.value),
             paths: parts.swap_remove(0).paths,
         };
         for (to, step) in (2..).zip(&result.steps) {

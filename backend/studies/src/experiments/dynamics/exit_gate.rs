@@ -9,12 +9,10 @@ use shared::{
     request::{Read, Reading, Request},
     results::dynamics::{self, ExitGate, GatedToken, Threshold},
     site::Point,
+    stats::grouped_mean,
 };
 
-use super::{
-    excerpts::{Excerpt, Gathered, Measure},
-    mean,
-};
+use super::excerpts::{Excerpt, Gathered, Measure};
 use crate::{Result, experiments::Lab};
 
 /// The threshold goes from 0 to 1 in this many steps.
@@ -94,7 +92,7 @@ impl Measure for Gate {
     ) -> Result<()> {
         let loops = lab.engine.geometry.loops;
         let over_tokens = |value: &dyn Fn(&Token) -> Option<f64>| {
-            mean(parts.iter().map(|tokens| tokens.iter().filter_map(value)), seed)
+            grouped_mean(parts.iter().map(|tokens| tokens.iter().filter_map(value)), seed)
         };
         let at = |threshold: f32| {
             let exit = |token: &Token| exit_gate::exit(&token.gated.exit_pdf, threshold);

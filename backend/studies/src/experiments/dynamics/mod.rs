@@ -9,10 +9,7 @@ mod exit_gate;
 mod label_probes;
 mod patching;
 
-use shared::{
-    site::Site,
-    stats::{Estimate, GroupedMean},
-};
+use shared::site::Site;
 
 use super::{Context, Experiment};
 use crate::Result;
@@ -46,16 +43,4 @@ pub(super) fn of(context: &Context, recorded: &[Site]) -> Result<Vec<Box<dyn Exp
 fn spread<T: Clone>(items: &[T], count: usize) -> Vec<T> {
     let count = count.min(items.len());
     (0..count).map(|index| items[index * items.len() / count].clone()).collect()
-}
-
-/// The mean of values that come in groups, with an interval from resampling the groups.
-fn mean<V: IntoIterator<Item = f64>>(
-    groups: impl IntoIterator<Item = V>,
-    seed: u64,
-) -> Option<Estimate> {
-    let mut mean = GroupedMean::default();
-    for (group, values) in groups.into_iter().enumerate() {
-        values.into_iter().for_each(|value| mean.add(group, value));
-    }
-    mean.estimate(seed)
 }

@@ -5,7 +5,7 @@ use shared::{
     request::{Edit, Read, Reading, Request, Spans, Tap},
     results::steering::{Crossing, Sweep, SweepPoint},
     site::{Loop, Point, Site},
-    stats::{self, Estimate, GroupedMean},
+    stats::{self, Estimate},
     study::SteeringSettings,
     vector,
 };
@@ -193,9 +193,8 @@ impl Texts<'_> {
     }
 
     fn estimate(&self, by_prompt: &[f64]) -> Estimate {
-        let mut mean = GroupedMean::default();
-        (0..).zip(by_prompt).for_each(|(prompt, &value)| mean.add(prompt, value));
-        mean.estimate(self.subject.seed).unwrap_or(Estimate::exact(0.0))
+        let prompts = by_prompt.iter().map(|&value| [value]);
+        stats::grouped_mean(prompts, self.subject.seed).unwrap_or(Estimate::exact(0.0))
     }
 }
 

@@ -13,12 +13,11 @@ use shared::{
     request::{Read, Request, Spans, Tap},
     results::dynamics::{self, PatchMap},
     site::{Loop, Site},
-    stats::Estimate,
+    stats::{Estimate, grouped_mean},
     study::PatchSettings,
     vector,
 };
 
-use super::mean;
 use crate::{
     Result,
     error::require,
@@ -130,7 +129,8 @@ impl Patching {
 
     fn summarise(&self, map: &Map, cases: &[Measured]) -> PatchMap {
         let over = |value: &dyn Fn(&Measured) -> f64| {
-            mean(cases.iter().map(|case| [value(case)]), self.seed).unwrap_or(Estimate::exact(0.0))
+            grouped_mean(cases.iter().map(|case| [value(case)]), self.seed)
+                .unwrap_or(Estimate::exact(0.0))
         };
         let unpatched = over(&|case| case.unpatched);
         // Cases differ far more than a patch moves them, so a cell's interval is that of its paired change.
